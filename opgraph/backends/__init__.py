@@ -1,0 +1,1 @@
+"""Kernels, the devices that they run on, and the choice among them."""

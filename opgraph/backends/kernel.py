@@ -1,0 +1,67 @@
+"""The kernel contract: init, resize, launch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+from opgraph.backends.device import Array, Device, HostArray, Stream
+from opgraph.dtypes import DType
+
+if TYPE_CHECKING:
+    from opgraph.ir import TensorType
+
+
+class Decline(Exception):
+    """Raised by a kernel, with its reason, to leave a problem to the next candidate."""
+
+
+@attrs.define(eq=False)
+class TensorInfo:
+    """What a kernel knows of an input or an output before it sees data."""
+
+    dtype: DType
+    shape: tuple[int, ...] = None  # type: ignore[assignment]  # None in `init`, and where it depends on data
+    data: HostArray | None = None  # constants have it in `init`; values computed from sizes, in `resize`
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class KernelMod:
+    """A kernel with state. An optional input that was left out is None in every phase."""
+
+    is_view: ClassVar[bool] = False  # the only output is the first input, reshaped: nothing is launched
+
+    # Set before `init`.
+    op: Any  # the operator, with its attributes
+    device: Device
+    threads: int
+    forced: bool  # named in `compile(kernels=...)`: it should not decline merely because it would be slower
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        """Called once, with dtypes and constant inputs: the place to pack weights."""
+
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[TensorType] | None:
+        """Called on a shallow copy for each set of shapes. Returns the types of the workspace arrays it needs."""
+        return None
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        """Fill the outputs, and change nothing on `self`. All arrays are C-contiguous.
+
+        An output whose shape depends on data is not an array yet: `outputs[i].allocate(shape)` gives one.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines no launch")
+
+    def bind(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> Callable[[], object]:
+        """`launch` for arrays that stay the same from run to run. Override it to do per-array work once."""
+        return functools.partial(self.launch, inputs, workspace, outputs, stream)

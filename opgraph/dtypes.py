@@ -1,0 +1,78 @@
+"""The element types, as NumPy dtypes, and the groups that operators name."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from opgraph.errors import GraphError, suggest
+
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = str | type | np.dtype[Any]
+
+BOOL: DType = np.dtype("bool")
+UINT8: DType = np.dtype("uint8")
+INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
+FLOAT16: DType = np.dtype("float16")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+UNKNOWN: DType = np.dtype("V0")  # of a value that comes from an operator nobody registered
+
+HALVES = (FLOAT16, BFLOAT16)
+FLOATS = (*HALVES, FLOAT32, FLOAT64)
+SIGNED: tuple[DType, ...] = tuple(np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+UNSIGNED: tuple[DType, ...] = tuple(np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+INTEGERS = SIGNED + UNSIGNED
+INDICES = (INT32, INT64)
+NUMBERS = FLOATS + INTEGERS
+ALL = (*NUMBERS, BOOL)
+
+_BY_NAME = {dtype.name: dtype for dtype in ALL}
+_CANONICAL = {dtype: dtype for dtype in (*ALL, UNKNOWN)}
+_GROUPS = {"floats": FLOATS, "integers": INTEGERS, "signed integers": SIGNED}
+
+
+def as_dtype(like: object) -> DType:
+    """Return the supported dtype that a name, a NumPy type or a dtype stands for."""
+    found = None
+    if isinstance(like, str):
+        found = _BY_NAME.get(like)
+    elif isinstance(like, np.dtype | type):
+        found = _CANONICAL.get(like if isinstance(like, np.dtype) else np.dtype(like))
+    if found is None:
+        hint = suggest(like, _BY_NAME) or f"; the dtypes are {', '.join(_BY_NAME)}"
+        raise GraphError(f"{str(like)!r} is not a supported dtype{hint}")
+    return found
+
+
+def name_of(dtype: DType) -> str:
+    return "?" if dtype is UNKNOWN else dtype.name
+
+
+def describe(dtypes: tuple[DType, ...]) -> str:
+    """Name a set of dtypes briefly, as in "floats, int32"."""
+    rest, words = list(dtypes), []
+    for word, group in _GROUPS.items():
+        if all(dtype in rest for dtype in group):
+            words.append(word)
+            rest = [dtype for dtype in rest if dtype not in group]
+    return ", ".join(words + [dtype.name for dtype in rest])
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype that sums of `dtype` are kept in."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest value of a dtype; the infinities for floats."""
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    info = np.iinfo(dtype)
+    return info.min, info.max
