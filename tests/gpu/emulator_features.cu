@@ -4,6 +4,7 @@ using namespace og;
 enum Feature { shuffles, votes, barriers, warp_barrier, atomics, dynamic_shared, vectors, indices, padded_struct };
 
 __constant__ const i32 primes[4] = {2, 3, 5, 7};
+extern __shared__ __align__(16) unsigned char bytes[];
 
 template <int Which> __global__ void feature(const i32* x, i32* out) {
     const int t = threadIdx.x;
@@ -18,11 +19,11 @@ template <int Which> __global__ void feature(const i32* x, i32* out) {
         out[128 + t] = __ffs(__match_any_sync(whole_warp, t / 4));
         out[192 + t] = __syncthreads_count(t < 50) + 100 * __syncthreads_and(t < 64) + 1000 * __syncthreads_or(t < 0);
     } else if constexpr (Which == barriers) {
-        __shared__ i32 tile[64];
+        __shared__ f16 tile[64];  // of a class type, for which g++ adds a hidden variable
         for (int row = 0; row < 4; ++row) {
-            tile[t] = x[64 * row + t];
+            tile[t] = convert<f16>(x[64 * row + t]);
             __syncthreads();
-            out[64 * row + t] = tile[63 - t];
+            out[64 * row + t] = convert<i32>(tile[63 - t]);
             __syncthreads();
         }
     } else if constexpr (Which == warp_barrier) {
@@ -37,7 +38,6 @@ template <int Which> __global__ void feature(const i32* x, i32* out) {
         if (*static_cast<volatile i32*>(out + 2) == 0 && atomicCAS(out + 2, 0, 9) == 0) atomicAdd(out + 3, 1);
         atomicAdd(reinterpret_cast<f32*>(out + 4), 0.5f);
     } else if constexpr (Which == dynamic_shared) {
-        extern __shared__ __align__(16) unsigned char bytes[];
         i32* tile = reinterpret_cast<i32*>(bytes);
         tile[t] = x[t];
         __syncthreads();

@@ -45,7 +45,7 @@ class _Extent(ctypes.Structure):
 class _Launch(ctypes.Structure):
     _fields_ = (
         ("kernel", c_void_p),
-        ("touch_shared", c_void_p),
+        ("shared_anchor", c_void_p),
         ("arguments", POINTER(c_void_p)),
         ("extents", POINTER(_Extent)),
         ("extent_count", c_int),
@@ -72,14 +72,14 @@ def compile_for_host(program: Program, instance: str) -> Compiled:
     parameters = parse_parameters(
         ctypes.CFUNCTYPE(c_char_p, c_void_p)(("emu_mangled_name", runtime))(signature).decode()
     )
-    kernel, touch_shared = (ctypes.cast(library[name], c_void_p) for name in (f"kernel_{index}", "touch_shared"))
+    kernel, shared_anchor = (ctypes.cast(library[name], c_void_p) for name in (f"kernel_{index}", "shared_anchor"))
 
     def launch(grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[Any]) -> None:
         values = [value if isinstance(value, np.ndarray) else _address(value) for value in arguments]
         extents = _extents(parameters, arguments)
         request = _Launch(
             kernel=kernel,
-            touch_shared=touch_shared,
+            shared_anchor=shared_anchor,
             arguments=(c_void_p * len(values))(*(value.ctypes.data for value in values)),
             extents=(_Extent * len(extents))(*extents),
             extent_count=len(extents),

@@ -24,7 +24,7 @@ _COMMON = ("-std=c++17", "-fPIC", "-fcf-protection=none", "-fno-gnu-unique", "-p
 _RUNTIME = (*_COMMON, "-O2", "-fno-semantic-interposition", "-shared", "-Wl,-Bsymbolic")
 _KERNEL = (
     *_COMMON,
-    *("-O1", "-g1", "-fno-strict-aliasing", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"),
+    *("-O1", "-g1", "-fno-strict-aliasing", "-fvisibility=hidden", "-fdata-sections", "-U_FORTIFY_SOURCE"),
     *("-Werror=return-type", "-Wno-attributes", "-Wno-psabi", "-fmax-errors=5"),
     # The sanitizers' libraries are never linked: host/checker.cpp answers their calls.
     "-fsanitize=thread,alignment,bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent,float-cast-overflow",
@@ -39,7 +39,7 @@ _DYNAMIC_SHARED = re.compile(r"\bextern\s+__shared__\s+([^;]*?)(\w+)\s*\[\s*\]\s
 _EXPORTS = """
 #line 1 "exports"
 #pragma GCC visibility push(default)
-extern "C" void* touch_shared() {{ static __shared__ char anchor; return &anchor; }}
+extern "C" char* shared_anchor() {{ __shared__ char anchor; return &anchor; }}
 {}
 """
 _EXPORT = """
@@ -67,7 +67,7 @@ def build_kernels(program: Program) -> Path:
         (folder / "kernels.cpp").write_text(text, encoding="utf-8")
         name = program.instances[0]
         _gxx(name, folder, *flags, "-include", _HOST / "cuda_on_host.h", "-c", "kernels.cpp")
-        _gxx(name, folder, *_LINK, "kernels.o", "-o", LIBRARY)
+        _gxx(name, folder, *_LINK, "-T", _HOST / "shared_memory.ld", "kernels.o", "-o", LIBRARY)
         (folder / "kernels.o").unlink()
 
     return cached_build([_fingerprint(), *half_types, *flags, *_LINK, text], build) / LIBRARY
@@ -99,7 +99,7 @@ def _find_gxx() -> str:
 def _fingerprint() -> str:
     """What every build depends on: the compiler, and the emulator's own C++."""
     version = subprocess.run([_find_gxx(), "-v"], capture_output=True, text=True, errors="replace").stderr
-    return version + "".join(path.read_text(encoding="utf-8") for path in sorted(_HOST.glob("*.[ch]*")))
+    return version + "".join(path.read_text(encoding="utf-8") for path in sorted(_HOST.iterdir()))
 
 
 def _nvidia_headers() -> list[Path]:

@@ -115,6 +115,7 @@ void require_written(const Region& region, long offset, long size, const void* c
 void check(const void* address, long size, Kind kind, const void* code) {
     const char* at = static_cast<const char*>(address);
     if (uintptr_t(at) - uintptr_t(running.stack) < stack_size || size == 0) return;
+    if (regions.empty()) return;  // no launch: a library is being loaded, and initialises its variables
     for (const Region& region : regions) {
         if (!region.holds(at, size)) continue;
         if (!region.writable) {
@@ -133,20 +134,21 @@ void check(const void* address, long size, Kind kind, const void* code) {
     out_of_bounds(at, size, kind, code);
 }
 
-// Finds the kernel's library. __shared__ is thread_local, so the library's thread-local block is its shared memory.
-int add_library(dl_phdr_info* info, size_t, void* kernel) {
+// Finds the kernel's library. __shared__ is thread_local, so its thread-local block holds its shared memory.
+int add_library(dl_phdr_info* info, size_t, void* anchor) {
     library.clear();
-    Extent shared{};
+    Region block{};
     for (const ElfW(Phdr)* header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; ++header) {
         char* begin = reinterpret_cast<char*>(info->dlpi_addr + header->p_vaddr);
         long size = header->p_memsz;
         if (header->p_type == PT_LOAD) library.push_back({{begin, size, 1, int(header->p_flags & PF_W), -1}, nullptr});
-        if (header->p_type == PT_TLS) shared = {static_cast<char*>(info->dlpi_tls_data), size, 1, true, 0};
+        if (header->p_type == PT_TLS) block.begin = static_cast<char*>(info->dlpi_tls_data), block.size = size;
     }
-    auto holds_kernel = [&](const Region& segment) { return segment.holds(static_cast<char*>(kernel), 1); };
-    if (std::none_of(library.begin(), library.end(), holds_kernel)) return false;
+    char* shared = static_cast<char*>(anchor);
+    if (!block.holds(shared, 1)) return false;
     library_base = info->dlpi_addr;
-    regions.push_back({shared, nullptr});
+    library.push_back({{block.begin, shared - block.begin, 1, true, -1}, nullptr});  // see shared_memory.ld
+    regions.push_back({{shared, block.begin + block.size - shared, 1, true, 0}, nullptr});
     return true;
 }
 
@@ -170,8 +172,7 @@ void add_arguments(const Launch& launch) {
 
 void begin_launch(const Launch& launch) {
     add_arguments(launch);
-    launch.touch_shared();  // a thread-local block is allocated at its first use
-    dl_iterate_phdr(add_library, reinterpret_cast<void*>(launch.kernel));
+    dl_iterate_phdr(add_library, launch.shared_anchor());
     regions.push_back({{dynamic_shared, launch.shared_bytes, 1, true, 0}, nullptr});
     for (Region& region : regions) {
         if (!region.writable) continue;

@@ -45,7 +45,7 @@ struct Extent {
 
 struct Launch {
     void (*kernel)(void** arguments);
-    void* (*touch_shared)();
+    char* (*shared_anchor)();
     void** arguments;
     const Extent* extents;
     int extent_count;
