@@ -23,17 +23,24 @@ FLOAT64: DType = np.dtype("float64")
 UNKNOWN: DType = np.dtype("V0")  # of a value that comes from an operator nobody registered
 
 HALVES = (FLOAT16, BFLOAT16)
-FLOATS = (*HALVES, FLOAT32, FLOAT64)
+FLOATS: tuple[DType, ...] = (*HALVES, FLOAT32, FLOAT64)
 SIGNED: tuple[DType, ...] = tuple(np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UNSIGNED: tuple[DType, ...] = tuple(np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 INTEGERS = SIGNED + UNSIGNED
 INDICES = (INT32, INT64)
-NUMBERS = FLOATS + INTEGERS
+NUMBERS: tuple[DType, ...] = FLOATS + INTEGERS
 ALL = (*NUMBERS, BOOL)
 
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 _CANONICAL = {dtype: dtype for dtype in (*ALL, UNKNOWN)}
 _GROUPS = {"floats": FLOATS, "integers": INTEGERS, "signed integers": SIGNED}
+
+# The numbers of ONNX's TensorProto.DataType, which operator attributes such as Cast's `to` also accept.
+ONNX_CODES: dict[int, DType] = {
+    code: _BY_NAME[name]
+    for code, name in {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
+                       10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16"}.items()
+}  # fmt: skip
 
 
 def as_dtype(like: object) -> DType:

@@ -1,0 +1,248 @@
+"""Sizes as integer polynomials over atoms, in one normal form."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+
+import numpy as np
+
+from opgraph.dims.interning import Interned
+from opgraph.errors import UndecidedError
+
+if TYPE_CHECKING:
+    from opgraph.dims.condition import Truth
+
+Kind: TypeAlias = Literal["symbol", "floordiv", "min", "max", "broadcast"]
+Monomial: TypeAlias = tuple["Atom", ...]  # sorted, with an atom once for each power; () is the constant term
+
+_by_key = operator.attrgetter("key")
+
+
+class Atom(Interned):
+    """A factor that a polynomial does not look into. Build one with `symbol`, `//`, `minimum` and so on."""
+
+    __slots__ = ("args", "key", "kind", "symbols", "weight")
+
+    def _fill(self, kind: Kind, name: str, args: tuple[Size, ...]) -> None:
+        self.kind, self.args = kind, args
+        self.key: str = name or f"~{kind}({','.join(map(key_of, args))})"  # a symbol's name; sorts symbols first
+        self.symbols: frozenset[str] = frozenset([name]) if name else symbols_of(*args)
+        self.weight: int = 1 + sum(map(weight_of, args))
+
+
+def _operator(apply: Callable[[Size, Size], Any]) -> Callable[[Expr, Size], Any]:
+    def method(self: Expr, other: Size) -> Any:
+        if isinstance(other, Expr):
+            return apply(self, other)
+        return apply(self, int(other)) if isinstance(other, int | np.integer) else NotImplemented
+
+    return method
+
+
+class Expr(Interned):
+    """A size that is not a constant. It takes `+ - * // %`, and comparing it gives a condition."""
+
+    __slots__ = ("_text", "constant", "key", "symbols", "terms", "weight")
+    __array_priority__ = 100  # NumPy scalars leave mixed arithmetic to this class
+
+    def _fill(self, terms: tuple[tuple[Monomial, int], ...], constant: int) -> None:
+        self.terms, self.constant = terms, constant
+        self._text = ""
+        atoms = [atom for monomial, _ in terms for atom in monomial]
+        self.symbols: frozenset[str] = frozenset().union(*(atom.symbols for atom in atoms))
+        self.weight: int = sum(atom.weight for atom in atoms) + sum(k.bit_length() // 8 for _, k in terms)
+        self.key: str = "+".join(f"{'*'.join(map(_by_key, m))} {k}" for m, k in terms) + f" {constant}"
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this is, if it is nothing more."""
+        (monomial, coefficient), *others = self.terms
+        return monomial[0] if len(monomial) == 1 and coefficient == 1 and not others and not self.constant else None
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Size) -> Size: ...
+        def __radd__(self, other: Size) -> Size: ...
+        def __sub__(self, other: Size) -> Size: ...
+        def __rsub__(self, other: Size) -> Size: ...
+        def __mul__(self, other: Size) -> Size: ...
+        def __rmul__(self, other: Size) -> Size: ...
+        def __floordiv__(self, other: Size) -> Size: ...
+        def __rfloordiv__(self, other: Size) -> Size: ...
+        def __mod__(self, other: Size) -> Size: ...
+        def __rmod__(self, other: Size) -> Size: ...
+        def __ge__(self, other: Size) -> Truth: ...
+        def __gt__(self, other: Size) -> Truth: ...
+        def __le__(self, other: Size) -> Truth: ...
+        def __lt__(self, other: Size) -> Truth: ...
+        def __eq__(self, other: object) -> Truth: ...  # type: ignore[override]
+        def __ne__(self, other: object) -> Truth: ...  # type: ignore[override]
+    else:
+        __add__ = __radd__ = _operator(lambda a, b: add(a, b))
+        __sub__ = _operator(lambda a, b: add(a, b, -1))
+        __rsub__ = _operator(lambda a, b: add(b, a, -1))
+        __mul__ = __rmul__ = _operator(lambda a, b: multiply(a, b))
+        __floordiv__ = _operator(lambda a, b: division.floor_div(a, b))
+        __rfloordiv__ = _operator(lambda a, b: division.floor_div(b, a))
+        __mod__ = _operator(lambda a, b: a - b * (a // b))
+        __rmod__ = _operator(lambda a, b: b - a * (b // a))
+        __ge__ = _operator(lambda a, b: condition.nonnegative(a - b))
+        __gt__ = _operator(lambda a, b: condition.nonnegative(a - b - 1))
+        __le__ = _operator(lambda a, b: condition.nonnegative(b - a))
+        __lt__ = _operator(lambda a, b: condition.nonnegative(b - a - 1))
+        __eq__ = _operator(lambda a, b: condition.zero(a - b))
+        __ne__ = _operator(lambda a, b: condition.negate(condition.zero(a - b)))
+
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Size:
+        return multiply(self, -1)
+
+    def __abs__(self) -> Size:
+        return extrema.maximum(self, -self)
+
+    def __pow__(self, exponent: int) -> Size:
+        return product([self] * exponent) if isinstance(exponent, int) and exponent >= 0 else NotImplemented
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> NoReturn:
+        raise UndecidedError(
+            f"the size {self} is symbolic, and Python needs a plain int here; "
+            "compute with + - * // %, og.dims.minimum and og.dims.maximum"
+        )
+
+    def __repr__(self) -> str:
+        self._text = self._text or printer.format_size(self)
+        return self._text
+
+
+Size: TypeAlias = int | Expr
+
+
+def symbol(name: str) -> Expr:
+    """A named size, which is at least 0."""
+    return of_atom(Atom("symbol", name, ()))
+
+
+def compound(kind: Kind, args: Iterable[Size]) -> Expr:
+    """An atom over arguments that are in normal form already."""
+    return of_atom(Atom(kind, "", tuple(args)))
+
+
+def of_atom(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),), 0)
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are the same formula. False does not mean that their values differ."""
+    return a is b or (isinstance(a, int) and isinstance(b, int) and a == b)
+
+
+def symbols_of(*sizes: Size) -> frozenset[str]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+
+
+def weight_of(size: Size) -> int:
+    """Roughly, how long the formula is."""
+    return size.weight if isinstance(size, Expr) else 0
+
+
+def key_of(size: Size) -> str:
+    """Orders the arguments of an atom: formulas first, then constants."""
+    return size.key if isinstance(size, Expr) else f"~~{size}"
+
+
+def terms_of(size: Size) -> dict[Monomial, int]:
+    if isinstance(size, Expr):
+        return dict((*size.terms, ((), size.constant)))
+    return {(): size}
+
+
+def from_terms(terms: Mapping[Monomial, int]) -> Size:
+    kept = [(monomial, k) for monomial, k in terms.items() if k and monomial]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: monomial_order(term[0]))
+    return Expr(tuple(kept), terms.get((), 0)) if kept else terms.get((), 0)
+
+
+def monomial_order(monomial: Monomial) -> tuple[int, list[str]]:
+    """Higher degrees first. Multiplication keeps this order, which long division relies on."""
+    return -len(monomial), [atom.key for atom in monomial]
+
+
+def content(size: Expr) -> int:
+    """The greatest common divisor of the coefficients, the constant aside."""
+    return math.gcd(*(k for _, k in size.terms))
+
+
+def add(a: Size, b: Size, times: int = 1) -> Size:
+    """a + times*b"""
+    if isinstance(a, Expr) and isinstance(b, int):
+        return Expr(a.terms, a.constant + times * b) if b else a
+    terms = terms_of(a)
+    for monomial, k in terms_of(b).items():
+        terms[monomial] = terms.get(monomial, 0) + times * k
+    return from_terms(terms)
+
+
+def multiply(a: Size, b: Size) -> Size:
+    if isinstance(a, Expr) and isinstance(b, int):
+        return a if b == 1 else Expr(tuple((m, k * b) for m, k in a.terms), a.constant * b) if b else 0
+    terms: dict[Monomial, int] = {}
+    right = terms_of(b).items()
+    for m, j in terms_of(a).items():
+        for n, k in right:
+            monomial = tuple(sorted(m + n, key=_by_key)) if m and n else m or n
+            terms[monomial] = terms.get(monomial, 0) + j * k
+    return from_terms(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def lone_atoms(size: Size) -> list[tuple[Atom, int]]:
+    """The terms that are a multiple of a single atom."""
+    return [(m[0], k) for m, k in size.terms if len(m) == 1] if isinstance(size, Expr) else []
+
+
+def rebuild(size: Size, replace: Callable[[Atom], Size]) -> Size:
+    """The polynomial with each of its atoms replaced."""
+    if not isinstance(size, Expr):
+        return size
+    total: Size = size.constant
+    for monomial, k in size.terms:
+        total = total + product(map(replace, monomial)) * k
+    return total
+
+
+def apply_kind(kind: Kind, args: Iterable[Size]) -> Size:
+    """What an atom of this kind over these arguments is, in normal form."""
+    if kind == "floordiv":
+        return division.floor_div(*args)
+    return {"min": extrema.minimum, "max": extrema.maximum, "broadcast": extrema.broadcast}[kind](*args)
+
+
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """The size with some of its symbols replaced."""
+
+    def replace(atom: Atom) -> Size:
+        if not any(name in values for name in atom.symbols):
+            return of_atom(atom)
+        if atom.kind == "symbol":
+            return values[atom.key]
+        return apply_kind(atom.kind, [rebuild(arg, replace) for arg in atom.args])
+
+    return rebuild(size, replace)
+
+
+# The operators of Expr hand over to these modules, which in turn build on everything above.
+from opgraph.dims import condition, division, extrema, printer  # noqa: E402

@@ -1,0 +1,188 @@
+"""What is known of the symbols so far: decides conditions, and shortens formulas."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable
+
+from opgraph.dims import interval
+from opgraph.dims.condition import Comparison, Condition, Junction, Truth, map_sizes, negate, parts_of
+from opgraph.dims.division import exact_quotients
+from opgraph.dims.expr import Atom, Expr, Size, apply_kind, lone_atoms, of_atom, rebuild, symbol
+from opgraph.dims.extrema import without_redundant
+from opgraph.dims.prover import contradictory
+
+_MAX_FACTS_IN_A_PROOF = 12
+
+
+class Facts:
+    """Conditions that are taken to hold. Every answer is sound; "unknown" is always allowed."""
+
+    def __init__(self) -> None:
+        self._age: dict[str, int] = {}  # of symbols that `introduce` made known; all others are older
+        self._ranges: dict[Atom, interval.Interval] = {}
+        self._about: dict[str, dict[Hashable, Condition]] = {}  # what the ranges of symbols cannot hold
+        self._replacements: dict[Atom, Size] = {}
+        self._divisors: dict[str, int] = {}
+        self._proofs: dict[Condition, bool] = {}
+        self._sizes: dict[Size, bool] = {}
+        self._simplified: dict[Expr, Size] = {}
+
+    def introduce(self, name: str) -> None:
+        """Mark a symbol as newer than all so far: an equality then replaces it, and not an older one."""
+        self._age[name] = len(self._age) + 1
+
+    def add(self, truth: Truth) -> None:
+        if not isinstance(truth, Condition):
+            return
+        for fact in parts_of(truth, "and"):
+            self._store(fact)
+            self._proofs.clear()
+            self._simplified.clear()
+            if isinstance(fact, Comparison) and fact.relation == "==":
+                self._learn_replacement(fact.size)
+                self._learn_divisors(fact.size)
+                self._simplified.clear()
+
+    def bounds(self, size: Size) -> interval.Interval:
+        return interval.bounds(size, self._ranges)
+
+    def decide(self, truth: Truth) -> bool | None:
+        """True if proved, False if refuted, and otherwise None."""
+        return True if self.proves(truth) else False if self.proves(negate(truth)) else None
+
+    def proves(self, truth: Truth) -> bool:
+        if not isinstance(truth, Condition):
+            return bool(truth)
+        proved = self._proofs.get(truth)
+        if proved is None:
+            proved = self._proofs[truth] = self._prove(truth)
+        return proved
+
+    def proves_size(self, size: Size) -> bool:
+        """`proves(size >= 0)`, remembered for good: every size of every tensor is put to this."""
+        if size not in self._sizes and self.proves(size >= 0):
+            self._sizes[size] = True
+        return size in self._sizes
+
+    def simplify(self, size: Size) -> Size:
+        """A formula that equals `size` wherever the facts hold, and is shorter where they allow."""
+        if not isinstance(size, Expr):
+            return size
+        simpler = self._simplified.get(size)
+        if simpler is None:
+            simpler = exact_quotients(rebuild(size, self._simplify_atom), self._divisors)
+            self._simplified[size] = simpler
+        return simpler
+
+    def simplify_condition(self, truth: Truth) -> Truth:
+        """The condition on simplified sizes, without its parts that are decided."""
+        truth = map_sizes(truth, self.simplify)
+        if not isinstance(truth, Condition):
+            return bool(truth)
+        if (verdict := self.decide(truth)) is not None:
+            return verdict
+        if isinstance(truth, Junction):
+            needless = truth.word == "and"
+            parts = tuple(part for part in truth.parts if self.decide(part) is not needless) or truth.parts
+            return Junction(truth.word, parts) if len(parts) > 1 else parts[0]
+        return truth
+
+    def _prove(self, goal: Condition) -> bool:
+        if isinstance(goal, Junction) and goal.word == "and":
+            return all(map(self.proves, goal.parts))
+        if isinstance(goal, Junction) and any(map(self.proves, goal.parts)):
+            return True
+        if isinstance(goal, Comparison):
+            low, high = self.bounds(goal.size)
+            if {">=": low >= 0, "==": low == high == 0, "!=": low > 0 or high < 0}[goal.relation]:
+                return True
+        facts = self._relevant(goal)
+        if goal in facts:
+            return True
+        if isinstance(goal, Comparison) and not facts and _is_linear(goal.size):
+            return False  # the bounds were exact
+        opposite = negate(goal)
+        return contradictory(opposite, facts, self._ranges) if isinstance(opposite, Condition) else not opposite
+
+    def _relevant(self, goal: Condition) -> list[Condition]:
+        """The latest facts that share symbols with the goal, nearest first."""
+        found: dict[Condition, None] = {}
+        names = sorted(goal.symbols)
+        for name in names:  # grows as facts bring in symbols
+            for fact in itertools.islice(reversed(self._about.get(name, {}).values()), _MAX_FACTS_IN_A_PROOF // 2):
+                found[fact] = None
+                if len(found) == _MAX_FACTS_IN_A_PROOF:
+                    return list(found)
+                names.extend(sorted(fact.symbols.difference(names)))
+        return list(found)
+
+    def _store(self, fact: Condition) -> None:
+        if isinstance(fact, Comparison) and fact.relation != "!=" and len(fact.size.terms) == 1:
+            for atom, sign in lone_atoms(fact.size):
+                edge = -fact.size.constant * sign
+                new = (edge, edge) if fact.relation == "==" else (edge, math.inf) if sign > 0 else (-math.inf, edge)
+                low, high = self._ranges[atom] = interval.intersect(new, interval.atom_bounds(atom, self._ranges))
+                if atom.kind == "symbol":
+                    if low == high:
+                        self._replacements[atom] = int(low)
+                    return
+        for name in fact.symbols:
+            self._about.setdefault(name, {})[subject_of(fact)] = fact
+
+    def _learn_replacement(self, zero: Expr) -> None:
+        """From `total == past + seq`, write later sizes without `total`."""
+        size = self.simplify(zero)
+        if not isinstance(size, Expr):
+            return
+        options = []
+        for atom, sign in lone_atoms(size):
+            if atom.kind == "symbol" and abs(sign) == 1 and atom not in self._replacements:
+                value = of_atom(atom) - size * sign
+                others = value.symbols if isinstance(value, Expr) else frozenset()
+                age = self._age.get(atom.key, 0)
+                if atom.key not in others and all(self._age.get(name, 0) <= age for name in others):
+                    is_sum = not isinstance(value, Expr) or all(k > 0 for _, k in value.terms)
+                    if age or (is_sum and (not isinstance(value, Expr) or _is_polynomial(value))):
+                        options.append((atom, value))
+        if options:
+            atom, value = options[-1]
+            self._replacements[atom] = value
+
+    def _learn_divisors(self, zero: Expr) -> None:
+        for atom, _ in lone_atoms(zero):
+            if atom.kind == "floordiv" and len(atom.symbols) == 1 and isinstance(divisor := atom.args[1], int):
+                [name] = atom.symbols
+                if self.proves(symbol(name) % divisor == 0):
+                    self._divisors[name] = math.lcm(divisor, self._divisors.get(name, 1))
+
+    def _simplify_atom(self, atom: Atom) -> Size:
+        if atom.kind == "symbol":
+            return self.simplify(self._replacements[atom]) if atom in self._replacements else of_atom(atom)
+        low, high = interval.atom_bounds(atom, self._ranges)
+        if low == high:
+            return int(low)
+        args = [self.simplify(arg) for arg in atom.args]
+        if atom.kind == "min":
+            args = without_redundant(args, lambda a, b: self.proves(a <= b))
+        elif atom.kind == "max":
+            args = without_redundant(args, lambda a, b: self.proves(a >= b))
+        elif atom.kind == "broadcast":
+            args = without_redundant(args, lambda a, b: self.proves((b == a) | (b == 1)))
+        elif isinstance(args[1], int) and args[1] == 0:
+            return of_atom(atom)
+        return apply_kind(atom.kind, args)
+
+
+def subject_of(condition: Condition) -> Hashable:
+    """Equal for bounds that differ only in their constant, of which the later and tighter replaces the earlier."""
+    return condition.size.terms if isinstance(condition, Comparison) and condition.relation == ">=" else condition
+
+
+def _is_polynomial(size: Expr) -> bool:
+    return all(atom.kind == "symbol" for monomial, _ in size.terms for atom in monomial)
+
+
+def _is_linear(size: Expr) -> bool:
+    return _is_polynomial(size) and all(len(monomial) == 1 for monomial, _ in size.terms)
