@@ -35,7 +35,11 @@ class RequirementError(FeedError):
 
 
 class KernelError(OpGraphError):
-    """No kernel takes a node, a kernel failed, or the data is outside an operator's domain."""
+    """A kernel is lacking or failed, or the data is outside an operator's domain."""
+
+
+class NoKernelError(KernelError):
+    """A node has no kernel on the device, or every one declined."""
 
 
 class DeviceError(OpGraphError):

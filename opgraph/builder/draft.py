@@ -1,0 +1,145 @@
+"""A program while it is being written: unique names, and inference as each node arrives."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.dims import Binding, Expr, Truth
+from opgraph.dtypes import DTypeLike
+from opgraph.errors import GraphError, suggest
+from opgraph.infer import Primitive
+from opgraph.infer.attributes import frozen_array
+from opgraph.infer.engine import infer_node
+from opgraph.infer.knowledge import Knowledge
+from opgraph.ir import Node, Program, Tensor, TensorType
+from opgraph.ir.types import ShapeLike, read_shape
+
+
+class Draft:
+    """What a `Graph` holds. Importers and passes use it directly."""
+
+    def __init__(self, knowledge: Knowledge | None = None, prefix: str = "") -> None:
+        self.knowledge = knowledge or Knowledge()
+        self.inputs: list[Tensor] = []
+        self.nodes: list[Node] = []
+        self.outputs: dict[str, Tensor] = {}
+        self.defaults: dict[str, np.ndarray[Any, Any]] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.sources: dict[Expr, tuple[Tensor, int]] = {}  # for each size, the first tensor and axis to have it
+        self.reserved: set[str] = set()  # names that `unused_name` must leave for later
+        self._prefix = prefix
+        self._counts: dict[str, int] = {}
+
+    def program(self) -> Program:
+        knowledge = self.knowledge
+        return Program(
+            tuple(self.inputs),
+            tuple(self.nodes),
+            dict(self.outputs),
+            tuple(knowledge.requirements),
+            tuple(knowledge.assumptions),
+            dict(knowledge.unknowns),
+            dict(self.defaults),
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        found = self.outputs.get(name) or self.tensors.get(name)
+        if found is None:
+            raise GraphError(f"the graph has no value named {name!r}{suggest(name, [*self.outputs, *self.tensors])}")
+        return found
+
+    def unused_name(self, stem: str) -> str:
+        while True:
+            count = self._counts[stem] = self._counts.get(stem, -1) + 1
+            name = f"{self._prefix}{stem}_{count}"
+            if name not in self.tensors and f"{name}.0" not in self.tensors and name not in self.reserved:
+                return name
+
+    def add_input(self, name: str, dtype: DTypeLike, shape: ShapeLike, default: Any = None) -> Tensor:
+        self._check_name(name)
+        knowledge = self.knowledge
+
+        def unnamed(axis: int) -> Expr:
+            return knowledge.new_symbol(re.sub(r"\W|^(?=\d)", "_", f"{name}_{axis}", flags=re.ASCII))
+
+        try:
+            knowledge.symbols |= TensorType(dtype, read_shape(shape, lambda axis: 0)).symbols
+            tensor = Tensor(name, TensorType(dtype, read_shape(shape, unnamed)))
+        except GraphError as error:
+            raise GraphError(f"input {name!r}: {error}") from None
+        if taken := sorted(tensor.type.symbols & knowledge.unknowns.keys()):
+            raise GraphError(
+                f"input {name!r}: the size {taken[0]} belongs to node {knowledge.unknowns[taken[0]].node!r}"
+            )
+        if default is not None:
+            self.defaults[name] = _checked_default(tensor, frozen_array(default))
+        self.inputs.append(tensor)
+        return self.adopt(tensor)
+
+    def add_constant(self, data: np.ndarray[Any, Any], name: str | None = None) -> Tensor:
+        if name is not None:
+            self._check_name(name)
+        return self.adopt(Tensor.constant(name or self.unused_name("constant"), frozen_array(data)))
+
+    def add_node(
+        self,
+        op: Primitive,
+        inputs: Sequence[Tensor | None],
+        name: str | None = None,
+        outputs: int | Sequence[str] | None = None,
+        origin: str = "",
+    ) -> Node:
+        """`outputs` is how many are wanted, or their names; an empty name gets a generated one."""
+        names = outputs if isinstance(outputs, Sequence) else ()
+        mark = self.knowledge.mark()
+        count = len(outputs) if isinstance(outputs, Sequence) else outputs
+        node = infer_node(self.knowledge, op, inputs, name or self.unused_name(op.op_name), count, origin)
+        for tensor, given in zip(node.outputs, names):
+            tensor.name = given or self.unused_name("unused")
+        try:
+            for tensor in node.outputs:
+                self._check_name(tensor.name)
+        except GraphError:
+            self.knowledge.rewind(mark)
+            raise
+        self.nodes.append(node)
+        for tensor in node.outputs:
+            self.adopt(tensor)
+        return node
+
+    def require(self, condition: Truth, why: str, text: str) -> None:
+        """Add a requirement of the user's, who wrote it as `text`."""
+        symbols = self.knowledge.symbols
+        for name in sorted(getattr(condition, "symbols", frozenset()) - symbols):
+            hint = suggest(name, symbols) or "; declare the input that has it first"
+            raise GraphError(f"cannot require {text}: the graph has no size named {name!r}{hint}")
+        if not self.knowledge.require(condition, why, None):
+            listed = "; ".join(map(str, self.knowledge.requirements[-8:]))
+            raise GraphError(f"cannot require {text}: it never holds" + (f", given {listed}" if listed else ""))
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Make a tensor, and its sizes, available to later nodes."""
+        self.tensors[tensor.name] = tensor
+        for axis, size in enumerate(tensor.type.shape or ()):
+            if isinstance(size, Expr) and size not in self.sources:
+                self.sources[size] = tensor, axis
+        return tensor
+
+    def _check_name(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"a name must be a string that is not empty, not {name!r}")
+        if name in self.tensors:
+            raise GraphError(f"the graph has a value named {name!r} already")
+
+
+def _checked_default(tensor: Tensor, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    shape, binding = tensor.type.shape, Binding()
+    binding.solve(zip(shape or (), array.shape))
+    sizes_fit = all(binding.size(s) == n for s, n in zip(shape or (), array.shape) if binding.covers(s))
+    if array.dtype != tensor.type.dtype or not sizes_fit or (shape is not None and len(shape) != array.ndim):
+        raise GraphError(f"input {tensor.name!r} is {tensor.type}, but its default is {array.dtype}{list(array.shape)}")
+    return array

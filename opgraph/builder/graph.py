@@ -1,0 +1,187 @@
+"""The builder that users write graphs with."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from opgraph import dims, dtypes, registry
+from opgraph.builder.draft import Draft
+from opgraph.builder.literals import LITERALS, exactly, literal_array, literal_dtype, plain_array
+from opgraph.builder.sizes import size_tensor
+from opgraph.builder.value import Value
+from opgraph.dims import Condition, Expr, Truth
+from opgraph.dtypes import DTypeLike
+from opgraph.errors import GraphError, InferenceError, OpGraphError
+from opgraph.infer import Primitive
+from opgraph.infer.knowledge import Knowledge
+from opgraph.ir import Body, Requirement, Tensor
+from opgraph.ir.text import format_program
+from opgraph.ir.types import ShapeLike, split_type
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Graph:
+    """Operators applied to values. Each value has its type as soon as its node is added."""
+
+    def __init__(self) -> None:
+        self.draft = Draft()
+        self.is_formula = False
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return {tensor.name: self._value(tensor) for tensor in self.draft.inputs}
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        return {name: self._value(tensor) for name, tensor in self.draft.outputs.items()}
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        """What the sizes of a run must meet, each with the node that needs it."""
+        return self.draft.knowledge.requirements
+
+    @property
+    def assumptions(self) -> list[Requirement]:
+        """What some formulas rest on. A run that breaks one is still right, but those formulas may not be."""
+        return self.draft.knowledge.assumptions
+
+    def input(self, name: str, dtype: DTypeLike, shape: ShapeLike = None, *, default: Any = None) -> Value:
+        """Declare an input, as `("x", "float32", ("N", 3))` or `("x", "float32[N, 3]")`.
+
+        A size is an int, a name, a formula, or None (or -1) for a new symbol. A shape of None, or (-2,), has
+        an unknown rank. An input with a `default` need not be fed.
+        """
+        if isinstance(dtype, str) and "[" in dtype and shape is None:
+            dtype, shape = split_type(dtype)
+        return self._value(self.draft.add_input(name, dtype, shape, default))
+
+    def constant(self, value: Any, dtype: DTypeLike | None = None, *, name: str | None = None) -> Value:
+        """A copy of an array; or Python numbers, as float32 or int64; or sizes, such as `[x.shape[0], -1]`."""
+        wanted = None if dtype is None else dtypes.as_dtype(dtype)
+        if _holds_sizes(value):
+            return self._value(size_tensor(self.draft, self._sizes(value), wanted or dtypes.INT64))
+        array = plain_array(value)
+        if wanted is None and array.dtype == dtypes.FLOAT64 and isinstance(value, float | list | tuple):
+            wanted = dtypes.FLOAT32 if not isinstance(value, np.generic) else None
+        return self._value(self.draft.add_constant(array if wanted is None else exactly(array, wanted), name))
+
+    def apply(
+        self,
+        op: str | Primitive,
+        /,
+        *inputs: Any,
+        name: str | None = None,
+        outputs: int | None = None,
+        **attributes: Any,
+    ) -> Any:
+        """Add a node. Returns its value, or a tuple for several. `outputs=n` asks for optional outputs.
+
+        An input is a value, an array, a number, a size, a list of those, or None to leave it out.
+        """
+        origin = "" if self.is_formula else _user_line()
+        try:
+            if isinstance(op, str):
+                op = registry.lookup(op).inferer(**attributes)
+            elif not isinstance(op, Primitive) or attributes:
+                raise GraphError(f"apply takes an operator's name and attributes, or an operator alone; got {op!r}")
+            assert isinstance(op, Primitive)
+            tensors = self._operands(op, inputs)
+        except OpGraphError as error:
+            raise type(error)(f"{error}\n  at {origin}" if origin else error) from error.__cause__
+        node = self.draft.add_node(op, tensors, name, outputs, origin)
+        values = tuple(map(self._value, node.outputs))
+        return values if len(values) > 1 or op.variadic_outputs else values[0]
+
+    def output(self, /, *values: Value, **named: Value) -> None:
+        """Add outputs, under their own names or under keywords."""
+        pairs = [(getattr(value, "name", "?"), value) for value in values] + list(named.items())
+        added: dict[str, Tensor] = {}
+        for name, value in pairs:
+            if name in self.draft.outputs or name in added:
+                raise GraphError(f"the graph has an output named {name!r} already")
+            added[name] = self._own(value, f"the output {name!r}")
+        self.draft.outputs.update(added)
+
+    def require(self, condition: str | Truth, why: str = "") -> None:
+        """State a fact of the sizes, such as "H % 32 == 0". It shortens later formulas, and each run checks it."""
+        if not isinstance(condition, str | bool | Condition):
+            raise GraphError(f"require takes a condition on sizes, such as 'H % 32 == 0', not {condition!r}")
+        truth = dims.parse_condition(condition) if isinstance(condition, str) else condition
+        self.draft.require(truth, why, str(condition))
+
+    def __getitem__(self, name: str) -> Value:
+        """Any value of the graph, by name."""
+        return self._value(self.draft.tensor(name))
+
+    def __str__(self) -> str:
+        return format_program(self.draft.program())
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.draft.nodes)} nodes: ({', '.join(self.inputs)}) -> ({', '.join(self.outputs)})>"
+
+    def _value(self, tensor: Tensor) -> Value:
+        return Value(self, tensor)
+
+    def _own(self, value: Any, what: str) -> Tensor:
+        if not isinstance(value, Value):
+            hint = "; unpack the operator's outputs" * isinstance(value, tuple)
+            raise GraphError(f"{what} must be a value of the graph, not {value!r:.80}{hint}")
+        if value.graph is not self:
+            raise GraphError(f"{what} is {value.name!r}, a value of another graph")
+        return value.tensor
+
+    def _operands(self, op: Primitive, inputs: Sequence[Any]) -> list[Tensor | None]:
+        if all(isinstance(x, Value) and x.graph is self for x in inputs):
+            return [x.tensor for x in inputs]
+        try:
+            op.signature.check_count(len(inputs))
+        except InferenceError as error:
+            raise InferenceError(f"{op.op_name}: {error}") from None
+        tensors: list[Tensor | None] = []
+        for index, x in enumerate(inputs):
+            if isinstance(x, Value):
+                tensors.append(self._own(x, f"{op.op_name}: input {op.signature.input_at(index).name}"))
+            else:
+                tensors.append(None if x is None or isinstance(x, (*LITERALS, Expr)) else self.constant(x).tensor)
+        given = [tensor and tensor.type.dtype for tensor in tensors]
+        for index, x in enumerate(inputs):
+            if _holds_sizes(x):
+                tensors[index] = size_tensor(self.draft, self._sizes(x), literal_dtype(op, index, given, dtypes.INT64))
+            elif isinstance(x, LITERALS):
+                tensors[index] = self.draft.add_constant(literal_array(op, index, given, x))
+        return tensors
+
+    def _sizes(self, sizes: Any) -> Any:
+        if isinstance(sizes, Expr):
+            return sizes
+        for item in sizes:
+            if isinstance(item, Value) and (item.dtype != dtypes.INT64 or len(item.type.shape or ()) > 1):
+                raise GraphError(f"a list given as one input can hold only int64 scalars, not {item}; unpack it with *")
+        return [self._own(item, "an item of the list") if isinstance(item, Value) else item for item in sizes]
+
+
+def _holds_sizes(x: Any) -> bool:
+    return isinstance(x, Expr) or (isinstance(x, list | tuple) and any(isinstance(item, Expr | Value) for item in x))
+
+
+def _user_line() -> str:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def expand_formula(knowledge: Knowledge, op: Primitive, inputs: Sequence[Tensor | None], node: str) -> Body:
+    """Build an operator's formula over these inputs, in a graph of its own that shares what is known."""
+    g = Graph()
+    g.draft, g.is_formula = Draft(knowledge, prefix=f"{node}/"), True
+    answer = op.expand(g, *(tensor and Value(g, g.draft.adopt(tensor)) for tensor in inputs))
+    results = answer if isinstance(answer, tuple | list) else [answer]
+    return Body(tuple(g.draft.nodes), tuple(g._own(result, "what expand returns") for result in results))

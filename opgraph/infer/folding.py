@@ -1,0 +1,90 @@
+"""Gives small outputs their values: computed from constants, or followed as formulas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph import dtypes
+from opgraph.infer import hooks
+from opgraph.infer.context import Context
+from opgraph.infer.operand import Operand, RankUnknown
+from opgraph.infer.primitive import defines
+from opgraph.ir import Element, Node, Tensor, TensorType
+from opgraph.ir.elements import MAX_ELEMENTS, Elements, as_elements, is_constant
+
+
+def small_shape(type: TensorType) -> tuple[int, ...] | None:
+    """The shape, if a tensor of this type is small enough for inference to follow its elements."""
+    if not type.is_static or type.dtype is dtypes.UNKNOWN:
+        return None
+    shape = type.static_shape
+    return shape if math.prod(shape) <= MAX_ELEMENTS else None
+
+
+def elements_of(tensor: Tensor) -> Elements | None:
+    """A small tensor's elements in its own shape, with None for each unknown one."""
+    if tensor.elements is not None:
+        return tensor.elements
+    if (shape := small_shape(tensor.type)) is None:
+        return None
+    return np.empty(shape, object) if tensor.data is None else as_elements(tensor.data.ravel().tolist(), shape)
+
+
+def fill_in_values(ctx: Context, node: Node, operands: Sequence[Operand | None]) -> None:
+    op, inputs = node.op, [tensor for tensor in node.inputs if tensor is not None]
+    if not op.foldable or any(small_shape(output.type) is None for output in node.outputs):
+        return
+    if inputs and all(tensor.data is not None and tensor.data.size <= MAX_ELEMENTS for tensor in inputs):
+        # If the kernel fails, the node stays as it is, and the run reports it.
+        arrays = hooks.evaluate(op, [t and t.data for t in node.inputs], [output.type for output in node.outputs])
+        for output, array in zip(node.outputs, arrays or ()):
+            _set_data(output, array)
+    elif defines(op, "infer_values"):
+        try:
+            answer = op.infer_values(ctx, *operands)
+        except RankUnknown:
+            return
+        if answer is not None:
+            for output, items in zip(node.outputs, answer if len(node.outputs) > 1 else [answer]):
+                _set_elements(output, list(items.flat if isinstance(items, np.ndarray) else items))
+    elif op.moves:
+        _move(node)
+
+
+def _move(node: Node) -> None:
+    """Run the kernel on the elements' numbers, to see where each one goes."""
+    op = node.op
+    numbered: list[Element] = [np.zeros((), node.outputs[0].type.dtype).item()]
+    arrays: list[np.ndarray[Any, Any] | None] = []
+    for index, tensor in enumerate(node.inputs):
+        if tensor is not None and op.signature.input_at(index).name in op.moves:
+            if (elements := elements_of(tensor)) is None:
+                return
+            arrays.append(np.arange(len(numbered), len(numbered) + elements.size).reshape(elements.shape))
+            numbered.extend(elements.flat)
+        elif tensor is not None and tensor.data is None:
+            return
+        else:
+            arrays.append(tensor and tensor.data)
+    if any(element is not None for element in numbered[1:]):
+        moved = hooks.evaluate(op, arrays, [TensorType(dtypes.INT64, output.type.shape) for output in node.outputs])
+        for output, numbers in zip(node.outputs, moved or ()):
+            _set_elements(output, [numbered[number] for number in numbers.ravel().tolist()])
+
+
+def _set_elements(tensor: Tensor, items: list[Element]) -> None:
+    shape = tensor.type.static_shape
+    if all(map(is_constant, items)):
+        _set_data(tensor, np.array(items, tensor.type.dtype).reshape(shape))
+    elif any(item is not None for item in items):
+        tensor.elements = as_elements(items, shape)
+        tensor.is_known = all(item is not None for item in items)
+
+
+def _set_data(tensor: Tensor, array: np.ndarray[Any, Any]) -> None:
+    array.flags.writeable = False
+    tensor.data, tensor.is_known = array, True

@@ -1,0 +1,25 @@
+"""What inference needs from later layers. The package's `__init__` hands these in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opgraph.ir import Body, Tensor, TensorType
+
+if TYPE_CHECKING:
+    from opgraph.infer.knowledge import Knowledge
+    from opgraph.infer.primitive import Primitive
+
+# op(*operands): adds a node if an operand belongs to a graph, and otherwise runs at once.
+call: Callable[[Primitive, tuple[Any, ...], int | None], Any]
+
+# Runs an operator's plain kernel on small host arrays; None if it cannot.
+evaluate: Callable[
+    [Primitive, Sequence[np.ndarray[Any, Any] | None], Sequence[TensorType]], list[np.ndarray[Any, Any]] | None
+]
+
+# Builds an operator's formula over these inputs, for the node of this name.
+expand: Callable[[Knowledge, Primitive, Sequence[Tensor | None], str], Body]

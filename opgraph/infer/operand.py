@@ -1,0 +1,51 @@
+"""An input as a rule sees it."""
+
+from __future__ import annotations
+
+from typing import final
+
+from opgraph import dims
+from opgraph.dims import Size
+from opgraph.ir import Shape, Tensor, TensorType
+
+
+class RankUnknown(Exception):
+    """A rule read the shape of an operand whose rank is unknown. The engine puts the rule off until resize."""
+
+
+@final
+class Operand:
+    """One input of the node being inferred. `name` is the rule's parameter, which errors quote."""
+
+    __slots__ = ("dtype", "name", "tensor")
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name, self.tensor, self.dtype = name, tensor, tensor.type.dtype
+
+    @property
+    def type(self) -> TensorType:
+        return self.tensor.type
+
+    @property
+    def has_rank(self) -> bool:
+        """Ask this first, to say something of the outputs even when the rank is unknown."""
+        return self.tensor.type.shape is not None
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.tensor.type.shape
+        if shape is None:
+            raise RankUnknown(self.name)
+        return shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return dims.product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.type}"
