@@ -5,21 +5,40 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, TypeAlias, final
 
 import attrs
 
 from opgraph.backends.device import Array, Device, HostArray, Stream
 from opgraph.dtypes import DType
+from opgraph.ir import Program, TensorType
 
-if TYPE_CHECKING:
-    from opgraph.ir import TensorType
+Runnable: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # inputs in order -> outputs in order
 
 
 class Decline(Exception):
     """Raised by a kernel, with its reason, to leave a problem to the next candidate."""
 
 
+class WrongResult(Exception):
+    """What a kernel gave is not what the operator's rule says. The executor names the kernel."""
+
+
+@attrs.define(eq=False)
+class PendingOutput:
+    """Stands in `launch` for an output whose shape depends on data."""
+
+    device: Device
+    dtype: DType
+    array: Array | None = None
+
+    def allocate(self, shape: Sequence[int]) -> Array:
+        """The array to fill, now that its shape is known."""
+        self.array = self.device.empty(tuple(map(int, shape)), self.dtype)
+        return self.array
+
+
+@final
 @attrs.define(eq=False)
 class TensorInfo:
     """What a kernel knows of an input or an output before it sees data."""
@@ -43,6 +62,7 @@ class KernelMod:
     device: Device
     threads: int
     forced: bool  # named in `compile(kernels=...)`: it should not decline merely because it would be slower
+    compile: Callable[[Program], Runnable]  # for a subgraph, with the settings of the graph around it
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         """Called once, with dtypes and constant inputs: the place to pack weights."""

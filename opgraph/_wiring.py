@@ -1,0 +1,14 @@
+"""Hands the lower layers what they need from later ones, and registers the built-in kernels."""
+
+from opgraph import ops  # noqa: F401
+from opgraph.backends import array, cpu  # noqa: F401
+from opgraph.backends.device import DEVICES
+from opgraph.backends.evaluate import evaluate
+from opgraph.builder.graph import expand_formula
+from opgraph.executor.direct import call
+from opgraph.infer import hooks
+
+hooks.call = call
+hooks.evaluate = evaluate
+hooks.expand = expand_formula
+DEVICES["gpu-emulated"] = "opgraph.testing.emulator:EmulatedDevice"

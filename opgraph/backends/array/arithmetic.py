@@ -1,0 +1,59 @@
+"""Arithmetic and casts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opgraph import ops
+from opgraph.backends.array.common import array_kernel, ufunc_kernels
+from opgraph.backends.device import Array, ArrayModule, Stream
+from opgraph.backends.kernel import KernelMod, TensorInfo
+from opgraph.dtypes import FLOATS
+
+ufunc_kernels(Add="add", Sub="subtract", Mul="multiply", Neg="negative", Abs="absolute", Floor="floor", Ceil="ceil")
+
+
+@array_kernel("Div")
+def div(xp: ArrayModule, op: ops.Div, a: Array, b: Array, *, out: Array, stream: Stream) -> None:
+    if a.dtype in FLOATS:
+        xp.divide(a, b, out=out)
+    else:
+        stream.fail_if(b == 0, "an integer cannot be divided by 0")
+        xp.floor_divide(a - xp.fmod(a, b), b, out=out)
+
+
+@array_kernel("Mod")
+def mod(xp: ArrayModule, op: ops.Mod, a: Array, b: Array, *, out: Array, stream: Stream) -> None:
+    if a.dtype not in FLOATS:
+        stream.fail_if(b == 0, "an integer cannot be divided by 0")
+    (xp.fmod if op.fmod else xp.remainder)(a, b, out=out)
+
+
+@array_kernel("Min", "Max")
+def extremum(xp: ArrayModule, op: ops.Min | ops.Max, *inputs: Array) -> Array:
+    return functools.reduce(xp.maximum if isinstance(op, ops.Max) else xp.minimum, inputs)
+
+
+@array_kernel("Relu")
+class Relu(KernelMod):
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._zero = self.device.upload(np.zeros((), inputs[0].dtype))  # NumPy converts a Python 0 on every call
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        stream.xp.maximum(inputs[0], self._zero, out=outputs[0])
+
+    def bind(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> Callable[[], object]:
+        maximum, [x], zero, [y] = stream.xp.maximum, inputs, self._zero, outputs
+        return lambda: maximum(x, zero, out=y)
+
+
+@array_kernel("Cast")
+def cast(xp: ArrayModule, op: ops.Cast, x: Array, *, out: Array) -> None:
+    xp.copyto(out, x, casting="unsafe")

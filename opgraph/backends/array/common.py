@@ -1,0 +1,79 @@
+"""What the array kernels of all families share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from opgraph.backends.device import Array, ArrayModule, Stream
+from opgraph.backends.kernel import KernelMod
+from opgraph.backends.registration import register_kernel
+from opgraph.dtypes import FLOAT32, HALVES
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+
+def array_kernel(*ops: str) -> Callable[[_Kernel], _Kernel]:
+    """Register the plain kernel of some operators, for both devices."""
+    return register_kernel(ops, device=("cpu", "gpu"), name="array")
+
+
+def in_float32(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Compute half-precision inputs in float32, and round the float32 results once. Not for a kernel with `out`."""
+
+    @functools.wraps(kernel)
+    def widened(xp: ArrayModule, op: Any, *inputs: Array, **extras: Any) -> Any:
+        half = next((x.dtype for x in inputs if x is not None and x.dtype in HALVES), None)
+        if half is None:
+            return kernel(xp, op, *inputs, **extras)
+        results = kernel(
+            xp, op, *(x.astype(FLOAT32) if x is not None and x.dtype in HALVES else x for x in inputs), **extras
+        )
+        several = results if isinstance(results, tuple | list) else [results]
+        return [y.astype(half) if y.dtype == FLOAT32 else y for y in several]
+
+    return widened
+
+
+def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
+    """The index that takes `part` of one axis, which counts from the front."""
+    return (slice(None),) * axis + (part,)
+
+
+def check_indices(stream: Stream, indices: Array, length: int, what: str = "an index") -> None:
+    """Fail the run unless all are in [-length, length). CuPy would wrap them around silently."""
+    stream.fail_if((indices < -length) | (indices >= length), f"{what} must be in [{-length}, {length - 1}]", indices)
+
+
+class View(KernelMod):
+    """For operators that only reshape their first input."""
+
+    is_view = True
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        outputs[0][...] = inputs[0].reshape(outputs[0].shape)
+
+
+class _Ufunc(KernelMod):
+    """An operator that is one ufunc, called with no Python in between."""
+
+    ufunc: ClassVar[str]
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        getattr(stream.xp, self.ufunc)(*inputs, *outputs)
+
+    def bind(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> Callable[[], object]:
+        return functools.partial(getattr(stream.xp, self.ufunc), *inputs, *outputs)
+
+
+def ufunc_kernels(**ufuncs: str) -> None:
+    """Register operators that are one ufunc each, as in `Add="add"`."""
+    for op, ufunc in ufuncs.items():
+        array_kernel(op)(type(op, (_Ufunc,), {"ufunc": ufunc}))

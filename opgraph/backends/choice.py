@@ -1,0 +1,143 @@
+"""Which kernel runs a node: candidates in priority order, each free to decline."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, cast
+
+import attrs
+
+from opgraph import registry
+from opgraph.backends.device import find_device
+from opgraph.backends.formula import FORMULA
+from opgraph.backends.kernel import Decline, KernelMod, Runnable, TensorInfo, WrongResult
+from opgraph.dtypes import DType, name_of
+from opgraph.errors import KernelError, NoKernelError, OpGraphError
+from opgraph.infer.primitive import defines
+from opgraph.ir import Node, Program, TensorType
+from opgraph.registry import KernelRecord
+
+_MAX_LATE_REFUSALS = 256
+
+
+@attrs.frozen
+class Settings:
+    """The arguments of `compile`."""
+
+    device: str = "cpu"
+    threads: int = 1
+    tuned: bool = True
+    fallback: bool = False
+    kernels: Mapping[str, str] = attrs.Factory(dict)
+
+
+@attrs.frozen(eq=False)
+class Chosen:
+    """A kernel that is resized and ready to launch, and why those before it were passed over."""
+
+    name: str
+    kernel: KernelMod
+    workspace: Sequence[TensorType] = ()
+    refusals: Sequence[str] = ()
+    withdraw: Callable[[str], None] | None = None  # to decline these shapes after all
+
+
+def kernels_for(op_name: str, kind: str, settings: Settings) -> Sequence[KernelRecord]:
+    """The registered kernels that the settings allow, in the order that they are tried."""
+    record = registry.lookup(op_name)
+    kernels = record.kernels.get(kind, ())
+    if op_name in settings.kernels:
+        return [kernel for kernel in kernels if kernel.name == settings.kernels[op_name]]
+    if settings.tuned:
+        return kernels
+    plain = [kernel for kernel in kernels if kernel.priority <= 0]
+    return plain if plain or defines(record.inferer, "expand") else kernels
+
+
+def failure(node: Node, kernel: str, error: Exception) -> OpGraphError:
+    """What a kernel raised, as an error that names the node."""
+    if isinstance(error, OpGraphError):
+        return error if str(error).startswith(node.label) else type(error)(f"{node.label}: {error}")
+    what = str(error) if isinstance(error, WrongResult) else f"raised {type(error).__name__}: {error}"
+    return KernelError(f"{node.label}: the kernel {kernel!r} {what}" + (f"\n  at {node.origin}" * bool(node.origin)))
+
+
+class Candidates:
+    """The kernels that may run one node. Each is initialised once, when it is first tried."""
+
+    def __init__(self, node: Node, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
+        self._node, self._settings, self._compile = node, settings, compile
+        self._initialised: dict[int, KernelMod | str] = {}
+        self._late_refusals: dict[Hashable, str] = {}
+        name, device = node.op.op_name, find_device(settings.device)
+        self._options = [(kernel, device) for kernel in kernels_for(name, device.kind, settings)]
+        if defines(node.op, "expand") and settings.kernels.get(name, FORMULA.name) == FORMULA.name:
+            self._options.append((FORMULA, device))
+        if settings.fallback and device.kind != "cpu":
+            self._options += [(kernel, find_device("cpu")) for kernel in kernels_for(name, "cpu", settings)]
+
+    def first(self) -> Chosen:
+        """The first kernel to take the node's dtypes, not yet resized."""
+        return self._choose(lambda index, kernel: (kernel, ()), None)
+
+    def resized(self, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]) -> Chosen:
+        shapes = tuple([x and x.shape for x in inputs])
+
+        def resize(index: int, initialised: KernelMod) -> tuple[KernelMod, Sequence[TensorType]]:
+            if self._late_refusals and (reason := self._late_refusals.get((index, shapes))) is not None:
+                raise Decline(reason)
+            kernel = object.__new__(type(initialised))  # a shallow copy, at a fifth of the cost of copy.copy
+            kernel.__dict__.update(initialised.__dict__)
+            workspace = kernel.resize(cast("Sequence[TensorInfo]", inputs), outputs) or ()
+            if workspace and not all(isinstance(type, TensorType) and type.is_static for type in workspace):
+                raise WrongResult(f"must ask for workspace with a list of og.TensorType, not {workspace!r}")
+            return kernel, workspace
+
+        return self._choose(resize, shapes)
+
+    def _choose(self, prepare: Callable[[int, KernelMod], tuple[KernelMod, Any]], shapes: Hashable) -> Chosen:
+        refusals: list[str] = []
+        for index, (record, _) in enumerate(self._options):
+            try:
+                kernel = self._initialised.get(index) or self._initialised.setdefault(index, self._initialise(index))
+                if isinstance(kernel, str):
+                    raise Decline(kernel)
+                prepared = prepare(index, kernel)
+            except Decline as reason:
+                refusals.append(f"{record.name} declined: {reason}")
+            except Exception as error:
+                raise failure(self._node, record.name, error) from error
+            else:
+                return Chosen(record.name, *prepared, refusals, functools.partial(self._withdraw, index, shapes))
+        raise NoKernelError(self._describe_lack(refusals))
+
+    def _initialise(self, index: int) -> KernelMod | str:
+        (record, device), node = self._options[index], self._node
+        given: list[DType | None] = [tensor and tensor.type.dtype for tensor in node.inputs]
+        if not record.takes(given):
+            return f"it does not take ({', '.join(name_of(dtype) for dtype in given if dtype is not None)})"
+        kernel: KernelMod = record.factory()
+        kernel.op, kernel.device, kernel.compile = node.op, device, self._compile
+        kernel.threads, kernel.forced = self._settings.threads, node.op.op_name in self._settings.kernels
+        inputs: list[Any] = [tensor and TensorInfo(tensor.type.dtype, data=tensor.data) for tensor in node.inputs]
+        try:
+            kernel.init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs])
+        except Decline as reason:
+            return str(reason) or "no reason given"
+        return kernel
+
+    def _withdraw(self, index: int, shapes: Hashable, why: str) -> None:
+        if len(self._late_refusals) >= _MAX_LATE_REFUSALS:
+            self._late_refusals.clear()
+        self._late_refusals[index, shapes] = why
+
+    def _describe_lack(self, refusals: list[str]) -> str:
+        name, device = self._node.op.op_name, find_device(self._settings.device).kind
+        if refusals:
+            message = f"no {device} kernel takes it: {'; '.join(refusals)}"
+        else:
+            message = f"{name} has no {device} kernel; add one with @og.register_kernel({name!r}, device={device!r})"
+        if device != "cpu" and not self._settings.fallback and kernels_for(name, "cpu", self._settings):
+            message += ". Or compile with fallback=True to run it on the CPU"
+        return f"{self._node.label}: {message}"

@@ -1,0 +1,1 @@
+"""The NumPy device, and its tuned Numba kernels."""

@@ -1,0 +1,179 @@
+"""`compile`, and what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opgraph import registry
+from opgraph.backends.choice import Settings
+from opgraph.backends.device import Array, find_device
+from opgraph.backends.formula import FORMULA
+from opgraph.backends.kernel import Runnable
+from opgraph.builder import Graph
+from opgraph.errors import FeedError, GraphError, KernelError, suggest
+from opgraph.executor.explain import explain
+from opgraph.executor.feeds import ordered_feeds
+from opgraph.executor.plan import Stage
+from opgraph.executor.planner import Blueprint, Planner
+from opgraph.executor.runner import Runner, Withdrawn
+from opgraph.infer.primitive import defines
+from opgraph.ir import Program
+from opgraph.ir.elements import MAX_ELEMENTS
+from opgraph.passes.pipeline import lower
+
+_PLANS_KEPT = 32
+
+
+def compile(
+    graph: Graph,
+    device: str = "cpu",
+    *,
+    threads: int | None = None,
+    tuned: bool = True,
+    fallback: bool = False,
+    kernels: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Executable:
+    """Make a graph ready to run. Later changes to the graph do not reach the executable.
+
+    `threads` defaults to the cores that the process may use. `tuned=False` runs the graph as written, on plain
+    array kernels. `fallback` lets a GPU graph use CPU kernels. `kernels` maps an operator's name to the kernel
+    that must run it. `outputs` names the values to return, intermediate ones too, in place of the graph's outputs.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes an og.Graph, not {graph!r:.80}")
+    program = graph.draft.program()
+    if outputs is not None:
+        names = [outputs] if isinstance(outputs, str) else outputs
+        program = attrs.evolve(program, outputs={name: graph.draft.tensor(name) for name in names})
+    if not program.outputs:
+        raise GraphError("the graph has no outputs; name some with g.output(y=value)")
+    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
+        raise GraphError(f"threads must be an int of at least 1, not {threads!r}")
+    settings = Settings(device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}))
+    _check_forced(settings)
+    return Executable(program, settings)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _check_forced(settings: Settings) -> None:
+    kinds = {find_device(settings.device).kind, *["cpu"] * settings.fallback}
+    for op, name in settings.kernels.items():
+        record = registry.lookup(op)
+        names = [kernel.name for kind in sorted(kinds) for kernel in record.kernels.get(kind, ())]
+        names += [FORMULA.name] * defines(record.inferer, "expand")
+        if name not in names:
+            raise KernelError(f"{op} has no kernel {name!r} on {settings.device}{suggest(name, names)} It has {names}")
+
+
+def _subgraph(settings: Settings, program: Program) -> Runnable:
+    executable, device = Executable(program, settings), find_device(settings.device)
+    return lambda arrays: [device.adopt(result) for result in executable.call(arrays)]
+
+
+class Executable:
+    """A compiled graph. Any number of threads may run it at once."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self._program, self._settings = program, settings
+        self._blueprint = Blueprint(lower(program, settings), settings, functools.partial(_subgraph, settings))
+        self._device = self._blueprint.device
+        self._input_names = [tensor.name for tensor in program.inputs]
+        self._output_names = list(program.outputs)
+        wanted = {node.inputs[index] for node in self._blueprint.program.nodes for index in node.wanted}
+        self._deciding = [index for index, tensor in enumerate(program.inputs) if tensor in wanted]
+        self._stages: OrderedDict[Hashable, Stage] = OrderedDict()  # the least recently used comes first
+        self._longest_run = 1  # in stages
+        self._idle: list[Runner] = []
+        self._latest: list[Stage] = []
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in their order. Feeds are never written, and each result is the caller's own."""
+        arrays = []
+        if type(feeds) is dict and len(feeds) == len(self._input_names):
+            for name in self._input_names:
+                if type(feed := feeds.get(name)) is np.ndarray:
+                    arrays.append(feed)
+        if not arrays or len(arrays) != len(self._input_names):
+            arrays = ordered_feeds(self._program, feeds)
+        return dict(zip(self._output_names, self.call(arrays)))
+
+    def call(self, feeds: Sequence[Any]) -> list[Array]:
+        """`run`, from one array for each input to one for each output."""
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = Runner(self._device, self._settings.threads)
+        try:
+            return runner.stream.run(functools.partial(self._execute, runner), feeds)
+        finally:
+            runner.loose.clear()
+            self._idle.append(runner)
+
+    def explain(self) -> str:
+        """Which kernel ran each node in the latest run, which declined and why, and the copies between devices."""
+        return explain(self._blueprint, self._latest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executable, (self._program, self._settings)
+
+    def _execute(self, runner: Runner, feeds: Sequence[Any]) -> list[Array]:
+        device, loose = self._device, runner.loose
+        arrays, types = [], []
+        try:
+            for feed in feeds:
+                array = device.protect(device.adopt(feed))
+                arrays.append(array)
+                types.append((array.dtype, array.shape))
+        except FeedError as error:
+            raise FeedError(f"input {self._input_names[len(arrays)]!r}: {error}") from error.__cause__
+        key: tuple[Any, ...] = tuple(types)
+        values = {}
+        for index in self._deciding:
+            if arrays[index].size <= MAX_ELEMENTS:
+                values[index] = feeds[index] if type(feeds[index]) is np.ndarray else device.download(arrays[index])
+                values[index] = self._blueprint.host.adopt(values[index])
+                key += (values[index].tobytes(),)
+        stage = self._cached(key) or self._keep(key, Planner.first_stage(self._blueprint, types, values))
+        loose.update(zip(stage.feeds, arrays))
+        stages = [stage]
+        try:
+            runner.launch(stage)
+            while stage.planner:
+                measured = tuple([loose[buffer.memory].shape for buffer in stage.measured])
+                read = [runner.array(buffer) for buffer in stage.read]
+                key = (stage.token, measured, *[value.tobytes() for value in read])
+                self._longest_run = max(self._longest_run, len(stages) + 1)
+                stage = self._cached(key) or self._keep(key, stage.planner.next_stage(measured, read))
+                stages.append(stage)
+                runner.launch(stage)
+        except Withdrawn:
+            self._stages.pop(key, None)
+            return self._execute(runner, feeds)
+        self._latest = stages
+        return list(map(runner.array, stage.results))
+
+    def _cached(self, key: Hashable) -> Stage | None:
+        try:
+            self._stages.move_to_end(key)
+            return self._stages[key]
+        except KeyError:
+            return None
+
+    def _keep(self, key: Hashable, stage: Stage) -> Stage:
+        self._stages[key] = stage
+        while len(self._stages) > _PLANS_KEPT * self._longest_run:
+            with contextlib.suppress(KeyError):
+                self._stages.popitem(last=False)
+        return stage

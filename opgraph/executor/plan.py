@@ -1,0 +1,73 @@
+"""The records of a plan: what to launch, and on which memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from opgraph.backends.choice import Chosen
+from opgraph.backends.device import Array, Device
+from opgraph.dtypes import DType
+from opgraph.ir import Node
+
+if TYPE_CHECKING:
+    from opgraph.executor.planner import Planner
+
+
+@attrs.define(eq=False)
+class Memory:
+    """It is a constant if it has `data`; a run's own array if it is `loose`; and otherwise part of the arena."""
+
+    device: Device
+    size: int  # in bytes
+    data: Array | None = None
+    loose: bool = False  # a feed, a result, an output that depends on data, or what a later stage reads
+    offset: int = 0
+
+
+@attrs.frozen(eq=False)
+class Buffer:
+    """Memory seen as an array."""
+
+    memory: Memory
+    dtype: DType
+    shape: Any  # a tuple of ints; None while it depends on data
+    is_view: bool = False  # of another shape than the memory's own array
+
+    @classmethod
+    def new(cls, device: Device, dtype: DType, shape: Any) -> Buffer:
+        if shape is None:
+            return cls(Memory(device, 0, loose=True), dtype, None)
+        return cls(Memory(device, math.prod(shape) * dtype.itemsize), dtype, shape)
+
+    def view(self, shape: tuple[int, ...]) -> Buffer:
+        return Buffer(self.memory, self.dtype, shape, is_view=True)
+
+
+@attrs.frozen(eq=False)
+class Step:
+    node: Node | None  # None for a copy
+    chosen: Chosen
+    inputs: Sequence[Buffer | None]
+    workspace: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+
+
+@attrs.define(eq=False)
+class Stage:
+    """The steps up to the end of the graph, or up to where resize needs something that only a run can tell."""
+
+    steps: list[Step] = attrs.Factory(list)
+    notes: dict[Node, str] = attrs.Factory(dict)  # for nodes that need no launch
+    arenas: dict[Device, int] = attrs.Factory(dict)  # in bytes
+    feeds: Sequence[Memory] = ()
+    results: Sequence[Buffer] = ()
+
+    # Unless it is the last: the next stage depends on the shapes of some buffers and the contents of others.
+    measured: Sequence[Buffer] = ()
+    read: Sequence[Buffer] = ()
+    planner: Planner | None = None
+    token: object = attrs.Factory(object)  # stands for the stage in the keys of the next ones

@@ -1,0 +1,232 @@
+"""Resize: walks the nodes with concrete shapes, and turns them into the steps of a stage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opgraph.backends.choice import Candidates, Chosen, Settings, failure
+from opgraph.backends.copying import copier
+from opgraph.backends.device import Array, Device, HostArray, find_device
+from opgraph.backends.kernel import Runnable, TensorInfo, WrongResult
+from opgraph.dims import Binding
+from opgraph.dtypes import DType
+from opgraph.executor import arena
+from opgraph.executor.plan import Buffer, Memory, Stage, Step
+from opgraph.executor.shapes import Dims, Shapes
+from opgraph.infer.folding import small_shape
+from opgraph.infer.knowledge import Knowledge
+from opgraph.ir import Node, Program, Tensor, TensorType
+
+
+class Blueprint:
+    """What all plans of one executable share."""
+
+    def __init__(self, program: Program, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
+        self.program, self.device, self.host = program, find_device(settings.device), find_device("cpu")
+        self._settings, self._compile = settings, compile
+        self._candidates: dict[Node, Candidates] = {}
+        self._uploaded: dict[tuple[Tensor, Device], Array] = {}
+        self.last_use = {tensor: index for index, node in enumerate(program.nodes) for tensor in node.inputs}
+        self.last_use.update(dict.fromkeys(program.outputs.values(), len(program.nodes)))
+        self.folded = {node for node in program.nodes if node.is_settled and all(t.is_known for t in node.outputs)}
+        for node in program.nodes:
+            if node not in self.folded:
+                self.candidates(node).first()  # a node with no kernel is an error now, not at the first run
+
+    def candidates(self, node: Node) -> Candidates:
+        found = self._candidates.get(node)
+        return found or self._candidates.setdefault(node, Candidates(node, self._settings, self._compile))
+
+    def upload(self, tensor: Tensor, value: HostArray, device: Device) -> Array:
+        if value is not tensor.data:
+            return device.upload(value)
+        if (tensor, device) not in self._uploaded:
+            self._uploaded[tensor, device] = device.upload(value)
+        return self._uploaded[tensor, device]
+
+
+@attrs.frozen(eq=False)
+class _Awaited:
+    """A node whose outputs' shapes depend on data, as its rule sees it on concrete shapes."""
+
+    step: Step
+    types: Sequence[TensorType]
+    knowledge: Knowledge
+
+    def verify(self, shapes: Sequence[Dims]) -> None:
+        binding = Binding()
+        binding.solve(pair for type, shape in zip(self.types, shapes) for pair in zip(type.shape or (), shape))
+        bounds = [unknown.bounds for unknown in self.knowledge.unknowns.values() if unknown.bounds is not True]
+        within = all(binding.holds(bound) for bound in bounds if binding.covers(bound))
+        for index, (type, shape) in enumerate(zip(self.types, shapes)):
+            said = shape if type.shape is None else type.shape
+            fits = all(binding.size(size) == actual for size, actual in zip(said, shape) if binding.covers(size))
+            if len(said) != len(shape) or not fits or (not within and type.symbols):
+                claim = f"{type}" + (f" with {' and '.join(map(str, bounds))}" if bounds else "")
+                error = WrongResult(
+                    f"gave output {index} the shape {list(shape)}, but the operator's rule says {claim}"
+                )
+                assert self.step.node is not None
+                raise failure(self.step.node, self.step.chosen.name, error)
+
+
+class Planner:
+    """Plans one stage. The stage keeps its planner, and each next stage is planned by a copy."""
+
+    def __init__(self, blueprint: Blueprint, shapes: Shapes, position: int) -> None:
+        self._blueprint, self._shapes, self._position = blueprint, shapes, position
+        self._stage = Stage()
+        self._homes: dict[Tensor, dict[Device, Buffer]] = {}
+        self._borrowed: frozenset[Memory] = frozenset()
+        self._awaited: _Awaited | None = None
+        self._reading: list[Tensor] = []
+
+    @classmethod
+    def first_stage(
+        cls, blueprint: Blueprint, feeds: Sequence[tuple[DType, Dims]], values: Mapping[int, HostArray]
+    ) -> Stage:
+        """`values` are those of the feeds that decide shapes."""
+        inputs = blueprint.program.inputs
+        planner = cls(blueprint, Shapes(blueprint.program), 0)
+        planner._shapes.bind_feeds(inputs, feeds)
+        for index, value in values.items():
+            planner._shapes.set_value(inputs[index], value.copy())
+        memories = [Memory(blueprint.device, 0, loose=True) for _ in inputs]
+        for tensor, memory, (dtype, shape) in zip(inputs, memories, feeds):
+            planner._homes[tensor] = {memory.device: Buffer(memory, dtype, shape)}
+        planner._stage.feeds, planner._borrowed = memories, frozenset(memories)
+        return planner._plan()
+
+    def next_stage(self, measured: Sequence[Dims], read: Sequence[HostArray]) -> Stage:
+        planner = Planner(self._blueprint, self._shapes.copy(), self._position)
+        planner._homes = {tensor: dict(homes) for tensor, homes in self._homes.items()}
+        planner._borrowed = self._borrowed
+        for tensor, value in zip(self._reading, read):
+            planner._shapes.set_value(tensor, value.copy())
+        if self._awaited:
+            step = self._awaited.step
+            assert step.node is not None
+            self._awaited.verify(measured)
+            planner._shapes.settle(step.node, measured)
+            for tensor, buffer, shape in zip(step.node.outputs, step.outputs, measured):
+                planner._homes[tensor] = {buffer.memory.device: attrs.evolve(buffer, shape=shape)}
+        return planner._plan()
+
+    def _plan(self) -> Stage:
+        blueprint, stage = self._blueprint, self._stage
+        nodes = blueprint.program.nodes
+        while self._position < len(nodes) and not self._awaited and not self._reading:
+            node = nodes[self._position]
+            if not (self._shapes.formulas_hold and node in blueprint.folded):
+                self._plan_node(node)
+            self._position += not self._reading
+        if self._awaited or self._reading:
+            self._pause()
+        else:
+            stage.results = self._results()
+        stage.arenas = arena.place(stage.steps)
+        del self._stage  # the stage refers to the planner; a cycle would keep evicted plans alive
+        return stage
+
+    def _plan_node(self, node: Node) -> None:
+        shapes = self._shapes
+        if node.is_settled and shapes.formulas_hold and not self._is_computable_now(node):
+            self._launch(node, [shapes.shape(tensor) for tensor in node.outputs])
+            return
+        again, knowledge = shapes.infer_again(node)
+        wanted = [(node.inputs[index], again.inputs[index]) for index in again.wanted]
+        self._reading = [tensor for tensor, now in wanted if tensor and now and small_shape(now.type) is not None]
+        if self._reading:
+            return
+        types = [tensor.type for tensor in again.outputs]
+        sizes: list[Any] = [type.shape if type.is_static else None for type in types]
+        if None in sizes:
+            self._launch(node, sizes)
+            self._awaited = _Awaited(self._stage.steps[-1], types, knowledge)
+            return
+        shapes.settle(node, sizes)
+        if any(tensor.data is None for tensor in again.outputs):
+            self._launch(node, sizes)
+            return
+        for tensor, computed in zip(node.outputs, again.outputs):
+            assert computed.data is not None
+            shapes.set_value(tensor, computed.data)
+
+    def _is_computable_now(self, node: Node) -> bool:
+        """Small arithmetic on sizes stays on the host, even where it has no exact formula."""
+        for tensor in node.inputs:
+            if tensor is not None and not self._shapes.has_value(tensor):
+                return False
+        return all(small_shape(tensor.type) is not None for tensor in node.outputs)
+
+    def _launch(self, node: Node, sizes: Sequence[Any]) -> None:
+        shapes, stage = self._shapes, self._stage
+        if None not in sizes and not any(map(math.prod, sizes)):
+            stage.notes[node] = "empty"
+            for tensor, shape in zip(node.outputs, sizes):
+                shapes.set_value(tensor, np.empty(shape, tensor.type.dtype))
+            return
+        infos = [t and TensorInfo(t.type.dtype, shapes.shape(t), shapes.value(t)) for t in node.inputs]
+        results = [TensorInfo(tensor.type.dtype, shape) for tensor, shape in zip(node.outputs, sizes)]
+        chosen = self._blueprint.candidates(node).resized(infos, results)
+        device, op = chosen.kernel.device, node.op
+        if chosen.kernel.is_view and None not in sizes and node.inputs[0]:
+            stage.notes[node] = "view"
+            self._homes[node.outputs[0]] = {device: self._buffer(node.inputs[0], device).view(sizes[0])}
+            return
+        host = self._blueprint.host
+        inputs = [
+            t
+            and self._buffer(t, host if op.host_inputs and op.signature.input_at(i).name in op.host_inputs else device)
+            for i, t in enumerate(node.inputs)
+        ]
+        workspace = [Buffer.new(device, type.dtype, type.shape) for type in chosen.workspace]
+        outputs = [Buffer.new(device, result.dtype, result.shape) for result in results]
+        stage.steps.append(Step(node, chosen, inputs, workspace, outputs))
+        for tensor, buffer in zip(node.outputs, outputs):
+            self._homes[tensor] = {device: buffer}
+
+    def _buffer(self, tensor: Tensor, device: Device) -> Buffer:
+        """The tensor on a device, copied there if need be."""
+        homes = self._homes.setdefault(tensor, {})
+        if device not in homes:
+            value = self._shapes.value(tensor)
+            if value is None:
+                homes[device] = self._copy(next(iter(homes.values())), device, tensor.name)
+            else:
+                memory = Memory(device, 0, data=self._blueprint.upload(tensor, value, device))
+                homes[device] = Buffer(memory, value.dtype, value.shape)
+        return homes[device]
+
+    def _copy(self, source: Buffer, device: Device, what: str) -> Buffer:
+        target = Buffer.new(device, source.dtype, source.shape)
+        name = f"copy {what!r} from {source.memory.device.name} to {device.name}"
+        self._stage.steps.append(Step(None, Chosen(name, copier(source.memory.device, device)), [source], [], [target]))
+        return target
+
+    def _pause(self) -> None:
+        stage, last_use = self._stage, self._blueprint.last_use
+        stage.read = [self._buffer(tensor, self._blueprint.host) for tensor in self._reading]
+        stage.measured = self._awaited.step.outputs if self._awaited else ()
+        stage.planner = self
+        self._homes = {t: homes for t, homes in self._homes.items() if last_use.get(t, -1) >= self._position}
+        for buffer in (*stage.measured, *(buffer for homes in self._homes.values() for buffer in homes.values())):
+            buffer.memory.loose = buffer.memory.data is None
+
+    def _results(self) -> list[Buffer]:
+        """Each result has memory of its own, which no feed, constant, other result or later run shares."""
+        device, taken = self._blueprint.device, set(self._borrowed)
+        results = []
+        for name, tensor in self._blueprint.program.outputs.items():
+            buffer = self._buffer(tensor, device)
+            if buffer.memory in taken or buffer.memory.data is not None:
+                buffer = self._copy(buffer, device, name)
+            buffer.memory.loose = True
+            taken.add(buffer.memory)
+            results.append(buffer)
+        return results

@@ -1,0 +1,123 @@
+"""Launch: the arenas and streams of one run at a time, with each stage's steps bound to them."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+
+from opgraph.backends.choice import failure
+from opgraph.backends.device import Array, Device, Stream
+from opgraph.backends.kernel import Decline, PendingOutput, WrongResult
+from opgraph.dtypes import UINT8
+from opgraph.executor.plan import Buffer, Memory, Stage, Step
+
+_Call = Callable[[], object]
+
+
+class Withdrawn(Exception):
+    """A kernel declined only once it was launched. The stage must be planned again without it."""
+
+
+class Runner:
+    def __init__(self, device: Device, threads: int) -> None:
+        self.stream = device.open_stream(threads)
+        self.loose: dict[Memory, Array] = {}  # the arrays of the run in progress
+        self._streams = {device: self.stream}
+        self._arenas: dict[Device, Array] = {}
+        self._calls: weakref.WeakKeyDictionary[Stage, list[_Call]] = weakref.WeakKeyDictionary()
+
+    def launch(self, stage: Stage) -> None:
+        calls = self._calls.get(stage)
+        if calls is None:
+            calls = self._bind(stage)
+        remaining = iter(calls)
+        try:
+            for call in remaining:
+                call()
+        except Exception as error:
+            raise _blame(stage.steps[len(calls) - operator.length_hint(remaining) - 1], error) from error
+
+    def array(self, buffer: Buffer) -> Array:
+        memory = buffer.memory
+        if memory.loose:
+            array = self.loose[memory]
+        elif memory.data is not None:
+            array = memory.data
+        else:
+            return memory.device.carve(self._arenas[memory.device], memory.offset, buffer.shape, buffer.dtype)
+        return array.reshape(buffer.shape) if buffer.is_view else array
+
+    def _bind(self, stage: Stage) -> list[_Call]:
+        for device, size in stage.arenas.items():
+            if device not in self._arenas or self._arenas[device].size < size:
+                self._calls.clear()  # they hold the old arena
+                self._arenas.pop(device, None)
+                self._arenas[device] = device.empty((size,), UINT8)
+        calls = []
+        for step in stage.steps:
+            try:
+                calls.append(self._bind_step(step))
+            except Exception as error:
+                raise _blame(step, error) from error
+        self._calls[stage] = calls
+        return calls
+
+    def _bind_step(self, step: Step) -> _Call:
+        kernel = step.chosen.kernel
+        device = kernel.device
+        if device not in self._streams:
+            self._streams[device] = device.open_stream(self.stream.threads)
+        stream = self._streams[device].at(step.node.label if step.node else "")
+        inputs = [None if b is None or b.memory.loose else b.memory.device.protect(self.array(b)) for b in step.inputs]
+        workspace = [self.array(buffer) for buffer in step.workspace]
+        outputs = [None if buffer.memory.loose else self.array(buffer) for buffer in step.outputs]
+        if any(buffer is not None and buffer.memory.loose for buffer in (*step.inputs, *step.outputs)):
+            return _bind_late(step, inputs, workspace, outputs, stream, self.loose)
+        return kernel.bind(inputs, workspace, outputs, stream)
+
+
+def _bind_late(
+    step: Step,
+    fixed_inputs: list[Array],
+    workspace: Sequence[Array],
+    fixed_outputs: list[Array],
+    stream: Stream,
+    loose: dict[Memory, Array],
+) -> _Call:
+    """A step with arrays that differ from run to run."""
+    launch, device = step.chosen.kernel.launch, step.chosen.kernel.device
+    empty = device.empty
+    read = [(i, b.memory, b.shape if b.is_view else None) for i, b in enumerate(step.inputs) if b and b.memory.loose]
+    made = [
+        (i, b.memory, b.shape, b.dtype) for i, b in enumerate(step.outputs) if b.memory.loose and b.shape is not None
+    ]
+    pending = [(i, b.memory, b.dtype) for i, b in enumerate(step.outputs) if b.shape is None]
+
+    def call() -> None:
+        inputs, outputs = fixed_inputs.copy(), fixed_outputs.copy()
+        for index, memory, view in read:
+            inputs[index] = loose[memory] if view is None else loose[memory].reshape(view)
+        for index, memory, shape, dtype in made:
+            outputs[index] = loose[memory] = empty(shape, dtype)
+        if not pending:
+            launch(inputs, workspace, outputs, stream)
+            return
+        for index, _, dtype in pending:
+            outputs[index] = PendingOutput(device, dtype)
+        launch(inputs, workspace, outputs, stream)
+        for index, memory, _ in pending:
+            loose[memory] = getattr(outputs[index], "array", None)
+            if loose[memory] is None:
+                raise WrongResult(f"did not call outputs[{index}].allocate(shape), though that shape depends on data")
+
+    return call
+
+
+def _blame(step: Step, error: Exception) -> Exception:
+    if step.node is None:
+        return error
+    if isinstance(error, Decline) and step.chosen.withdraw:
+        step.chosen.withdraw(str(error))
+        return Withdrawn()
+    return failure(step.node, step.chosen.name, error)

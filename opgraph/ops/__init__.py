@@ -1,0 +1,6 @@
+"""The built-in operators: attributes and rules, a module per family. Their kernels are in `backends`."""
+
+from opgraph.ops.arithmetic import *  # noqa: F403
+from opgraph.ops.logic import *  # noqa: F403
+from opgraph.ops.reshaping import *  # noqa: F403
+from opgraph.ops.slicing import *  # noqa: F403

@@ -1,0 +1,137 @@
+"""Arithmetic and casts: the elementwise operators that exporters also use on sizes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Literal
+
+from opgraph import dims
+from opgraph.dtypes import ALL, FLOATS, NUMBERS, SIGNED, DType
+from opgraph.infer import Context, DTypeAttribute, Flag, Operand, arithmetic, register_op
+from opgraph.ir import Element, Ratio
+from opgraph.ops.elementwise import Binary, Unary, Variadic
+
+__all__ = ["Abs", "Add", "Cast", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Relu", "Sub"]
+
+
+@register_op("Add")
+class Add(Binary):
+    """a + b"""
+
+    def element(self, ctx: Context, a: Element, b: Element) -> Element:
+        return arithmetic.linear(operator.add, a, b)
+
+
+@register_op("Sub")
+class Sub(Binary):
+    """a - b"""
+
+    def element(self, ctx: Context, a: Element, b: Element) -> Element:
+        return arithmetic.linear(operator.sub, a, b)
+
+
+@register_op("Mul")
+class Mul(Binary):
+    """a * b"""
+
+    def element(self, ctx: Context, a: Element, b: Element) -> Element:
+        return arithmetic.multiply(a, b)
+
+
+@register_op("Div")
+class Div(Binary):
+    """a / b. Integers are truncated toward zero, and dividing one by 0 is an error."""
+
+    def element(self, ctx: Context, a: Element, b: Element) -> Element:
+        return arithmetic.divide(ctx, a, b)
+
+
+@register_op("Mod")
+class Mod(Binary):
+    """The remainder of a / b, with the sign of b; with `fmod`, with the sign of a."""
+
+    fmod: Flag = False
+
+    def element(self, ctx: Context, a: Element, b: Element) -> Element:
+        quotient = None if isinstance(a, float | Ratio) else arithmetic.truncated_quotient(ctx, a, b)
+        return None if quotient is None else a - b * quotient if self.fmod else a % b
+
+
+@register_op("Min")
+class Min(Variadic):
+    """The least of the inputs, element by element. NaN wins."""
+
+    def element(self, ctx: Context, *elements: Element) -> Element:
+        return arithmetic.linear(dims.minimum, *elements)
+
+
+@register_op("Max")
+class Max(Variadic):
+    """The greatest of the inputs, element by element. NaN wins."""
+
+    def element(self, ctx: Context, *elements: Element) -> Element:
+        return arithmetic.linear(dims.maximum, *elements)
+
+
+@register_op("Neg")
+class Neg(Unary):
+    """-x"""
+
+    dtypes = {"x": FLOATS + SIGNED}
+
+    def element(self, ctx: Context, x: Element) -> Element:
+        return arithmetic.linear(operator.neg, x)
+
+
+@register_op("Abs")
+class Abs(Unary):
+    """|x|"""
+
+    dtypes = {"x": NUMBERS}
+
+    def element(self, ctx: Context, x: Element) -> Element:
+        return arithmetic.linear(abs, x)
+
+
+@register_op("Relu")
+class Relu(Unary):
+    """max(x, 0)"""
+
+    dtypes = {"x": FLOATS + SIGNED}
+
+    def element(self, ctx: Context, x: Element) -> Element:
+        return arithmetic.linear(dims.maximum, x, 0)
+
+
+@register_op("Floor")
+class Floor(Unary):
+    """The greatest whole number that is at most x."""
+
+    def element(self, ctx: Context, x: Element) -> Element:
+        return arithmetic.rounded(x, up=False)
+
+
+@register_op("Ceil")
+class Ceil(Unary):
+    """The least whole number that is at least x."""
+
+    def element(self, ctx: Context, x: Element) -> Element:
+        return arithmetic.rounded(x, up=True)
+
+
+@register_op("Cast")
+class Cast(Unary):
+    """x in another dtype. Floats are truncated toward zero; out of an integer's range, the result is undefined."""
+
+    to: DTypeAttribute
+    saturate: Flag = True  # this and round_mode concern only ONNX's 8-bit floats
+    round_mode: Literal["up", "down", "nearest"] = "up"
+
+    dtypes = {"x": ALL}
+
+    def infer_type(self, ctx: Context, x: Operand) -> DType:
+        to: DType = self.to
+        return to
+
+    def element(self, ctx: Context, x: Element) -> Element:
+        return arithmetic.cast(ctx, x, self.to)

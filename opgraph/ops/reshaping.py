@@ -1,0 +1,108 @@
+"""Operators that read a shape, or give the same elements another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opgraph import dims, ir
+from opgraph.dims import Size
+from opgraph.dtypes import INT64, DType
+from opgraph.infer import Context, Flag, Operand, Primitive, register_op
+from opgraph.infer.rules import size_from_values, vector_values
+from opgraph.ir import Element
+
+__all__ = ["Reshape", "Shape", "Transpose"]
+
+
+@register_op("Shape")
+class Shape(Primitive):
+    """The sizes of x, from axis `start` up to `end`, which count and clamp as in a Python slice."""
+
+    start: int = 0
+    end: int | None = None
+
+    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
+        return (len(self.infer_values(ctx, x)) if x.has_rank else ctx.fresh_size(why="it is a rank that is unknown"),)
+
+    def infer_type(self, ctx: Context, x: Operand) -> DType:
+        return INT64
+
+    def infer_values(self, ctx: Context, x: Operand) -> ir.Shape:
+        return x.shape[self.start : self.end]
+
+
+@register_op("Reshape")
+class Reshape(Primitive):
+    """x in another shape. One size may be -1, for what is left; a 0 copies x's size, unless `allowzero`."""
+
+    allowzero: Flag = False
+
+    dtypes = {"shape": (INT64,)}
+    moves = ("x",)
+    host_inputs = ("shape",)
+
+    def infer_shape(self, ctx: Context, x: Operand, shape: Operand) -> ir.Shape | None:
+        target = vector_values(ctx, shape)
+        if target is None:
+            return None
+        sizes = [None if size is None else self._read(ctx, x, axis, size) for axis, size in enumerate(target)]
+        ctx.require(sum(size is not None and dims.same(size, -1) for size in sizes) <= 1, "shape has more than one -1")
+        open_axes = [axis for axis, size in enumerate(sizes) if size is None or dims.same(size, -1)]
+        if x.has_rank and not open_axes:
+            wanted = ir.types.format_shape(sizes)
+            ctx.require(dims.product(_given(sizes)) == x.size, f"x has {x.size} elements, which must fill {wanted}")
+        elif x.has_rank and len(open_axes) == 1:
+            sizes[open_axes[0]] = self._remaining(ctx, x, sizes, open_axes[0])
+        else:
+            sizes = [None if axis in open_axes else size for axis, size in enumerate(sizes)]
+        return tuple(size_from_values(ctx, shape) if size is None else size for size in sizes)
+
+    def _read(self, ctx: Context, x: Operand, axis: int, size: Element) -> Size | None:
+        """What an entry of the target means: a size, -1, or None if that cannot be told."""
+        if isinstance(size, int):
+            ctx.require(size >= -1, f"shape[{axis}] is {size}; it must be at least -1")
+            if size or self.allowzero:
+                return size
+            if not x.has_rank:
+                return None
+            ctx.require(axis < x.rank, f"shape[{axis}] is 0, which copies a size, but x has no axis {axis}")
+            return x.shape[axis]
+        copies_itself = x.has_rank and axis < x.rank and ctx.known((size != 0) | (x.shape[axis] == 0))
+        least = 0 if self.allowzero or copies_itself else 1
+        why = "a 0 in a Reshape target copies a size" if least else "a negative size in a Reshape target is no size"
+        return size if ctx.assume(size >= least, why) else None
+
+    def _remaining(self, ctx: Context, x: Operand, sizes: list[Size | None], open_axis: int) -> Size | None:
+        """The one size not given. Sizes that x has in the same place cancel, so an empty batch is no obstacle."""
+        others = {axis: size for axis, size in enumerate(sizes) if axis != open_axis and size is not None}
+        if sizes[open_axis] is None:  # the values may yet hold any size here, if the others make 0
+            return x.size // dims.product(others.values()) if ctx.known(dims.product(others.values()) >= 1) else None
+        kept = {axis for axis, size in others.items() if axis < x.rank and dims.same(size, ctx.simplify(x.shape[axis]))}
+        total = ctx.simplify(dims.product(size for axis, size in enumerate(x.shape) if axis not in kept))
+        rest = dims.product(size for axis, size in others.items() if axis not in kept)
+        why = "the -1 in shape is ambiguous when another size is 0"
+        ctx.require(ctx.assume(rest >= 1, why), why)
+        ctx.require(total % rest == 0, f"x has {x.size} elements, which must fill {ir.types.format_shape(sizes)}")
+        return total // rest
+
+
+def _given(sizes: Sequence[Size | None]) -> list[Size]:
+    return [size for size in sizes if size is not None]
+
+
+@register_op("Transpose")
+class Transpose(Primitive):
+    """x with its axes in the order `perm`; by default, reversed."""
+
+    perm: Sequence[int] | None = None
+
+    moves = ("x",)
+
+    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
+        if self.perm is None:
+            return x.shape[::-1]
+        rank = x.rank if x.has_rank else len(self.perm)
+        ctx.require(
+            sorted(self.perm) == list(range(rank)), f"perm {list(self.perm)} must name each of {rank} axes once"
+        )
+        return tuple(x.shape[axis] for axis in self.perm)

@@ -1,0 +1,67 @@
+"""Replaces operators by their formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import attrs
+
+from opgraph.builder.graph import expand_formula
+from opgraph.errors import InferenceError
+from opgraph.infer.knowledge import Knowledge
+from opgraph.infer.primitive import defines
+from opgraph.ir import Body, Node, Program, Tensor
+
+
+def inline_formulas(program: Program, keep: Callable[[Node], bool]) -> Program:
+    """Inline every formula, but those of nodes to `keep` and those that must wait for concrete shapes."""
+    if all(not defines(node.op, "expand") or keep(node) for node in program.nodes):
+        return program
+    knowledge = Knowledge.of(program)
+    replaced: dict[Tensor, Tensor] = {}
+    nodes: list[Node] = []
+    pending = list(reversed(program.nodes))
+
+    def current(tensor: Tensor) -> Tensor:
+        while tensor in replaced:
+            tensor = replaced[tensor]
+        return tensor
+
+    while pending:
+        node = pending.pop()
+        body = node.body or _expand(node, knowledge) if defines(node.op, "expand") and not keep(node) else None
+        if body is None:
+            nodes.append(attrs.evolve(node, inputs=tuple(tensor and current(tensor) for tensor in node.inputs)))
+        else:
+            replaced.update(zip(node.outputs, body.outputs))
+            pending.extend(reversed(body.nodes))
+    return attrs.evolve(
+        program,
+        nodes=tuple(nodes),
+        outputs={name: current(tensor) for name, tensor in program.outputs.items()},
+        requirements=tuple(knowledge.requirements),
+        assumptions=tuple(knowledge.assumptions),
+        unknowns=knowledge.unknowns,
+    )
+
+
+def _expand(node: Node, knowledge: Knowledge) -> Body | None:
+    """The formula of an operator that has a rule of its own, if the two provably agree."""
+    if not node.is_settled:
+        return None
+    mark = knowledge.mark()
+    try:
+        body = expand_formula(knowledge, node.op, node.inputs, node.name)
+    except InferenceError:  # the run tries again, with concrete shapes, and reports it
+        body = None
+    if body and len(body.outputs) >= len(node.outputs):
+        for said, made in zip(node.outputs, body.outputs):
+            a, b = said.type.shape, made.type.shape
+            if said.type.dtype != made.type.dtype or a is None or b is None or len(a) != len(b):
+                break
+            if not all(knowledge.facts.proves(x == y) for x, y in zip(a, b)):
+                break
+        else:
+            return body
+    knowledge.rewind(mark)
+    return None
