@@ -1,0 +1,61 @@
+"""Run the cases of spec files."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from opgraph.errors import SpecError, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a spec, or a folder of them")
+    parser.add_argument("--device", action="append", help="run only this device's kernels; may be repeated")
+    parser.add_argument("-v", "--verbose", action="store_true", help="name the cases that pass too")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from opgraph.testing.spec_file import read_spec
+    from opgraph.testing.spec_runner import run_case
+
+    passed, failures = 0, []
+
+    def report(error: SpecError) -> None:
+        failures.append(error)
+        hint = " (if it is yours, add --import MODULE)" * ("unknown operator" in str(error) and not arguments.modules)
+        print(printable(f"FAIL {error}{hint}"))
+
+    for path in [file for given in arguments.paths for file in _spec_files(given)]:
+        try:
+            cases = read_spec(path)
+        except SpecError as error:
+            report(error)
+            continue
+        for case in cases:
+            try:
+                run_case(case, arguments.device)
+            except SpecError as error:
+                report(error)
+            else:
+                passed += 1
+                if arguments.verbose:
+                    print(printable(f"ok   {case.op}: {case.name}"))
+    print(f"{passed} passed, {len(failures)} failed")
+    return 1 if failures else 0
+
+
+def _spec_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise SpecError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    files = sorted(
+        file
+        for file in path.rglob("*")
+        if file.suffix.lower() == ".toml"
+        and file.name != "pyproject.toml"
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    )
+    if not files:
+        raise SpecError(f"{path}: the folder holds no .toml file")
+    return files
