@@ -1,0 +1,52 @@
+"""Matrix products and determinants."""
+
+from __future__ import annotations
+
+import math
+
+from opgraph import ops
+from opgraph.backends.array.common import array_kernel, in_float32
+from opgraph.backends.device import Array, ArrayModule
+from opgraph.dtypes import FLOAT32, FLOATS, HALVES
+
+
+def widened(x: Array) -> Array:
+    """Halves as float32, and any other array as it is."""
+    return x.astype(FLOAT32) if x.dtype in HALVES else x
+
+
+def product(xp: ArrayModule, a: Array, b: Array, out: Array | None = None) -> Array:
+    """`a @ b`, into `out` if that is given. A stack of matrices against one matrix is a single call of BLAS."""
+    if a.ndim <= 2 or b.ndim != 2:
+        return xp.matmul(a, b, out=out)
+    rows, columns = math.prod(a.shape[:-1]), b.shape[1]
+    flat = xp.matmul(a.reshape(rows, a.shape[-1]), b, out=None if out is None else out.reshape(rows, columns))
+    return flat.reshape(*a.shape[:-1], columns)
+
+
+@array_kernel("MatMul")
+def matmul(xp: ArrayModule, op: ops.MatMul, a: Array, b: Array, *, out: Array) -> None:
+    if out.dtype in HALVES or not out.ndim:
+        out[...] = product(xp, widened(a), widened(b))
+    else:
+        product(xp, a, b, out)
+
+
+@array_kernel("Gemm")
+def gemm(xp: ArrayModule, op: ops.Gemm, a: Array, b: Array, c: Array | None, *, out: Array) -> None:
+    a, b = widened(a), widened(b)
+    a = a.swapaxes(-1, -2) if op.transA and a.ndim > 1 else a
+    y = product(xp, a, b.T if op.transB else b, None if out.dtype in HALVES else out)
+    in_place = y if y.dtype in FLOATS else None  # integers times a fraction are floats until the end
+    if op.alpha != 1:
+        y = xp.multiply(y, op.alpha, out=in_place)
+    if c is not None and op.beta != 0:
+        y = xp.add(y, widened(c) if op.beta == 1 else widened(c) * op.beta, out=in_place)
+    if out.dtype in HALVES or in_place is None:
+        out[...] = y.astype(out.dtype)
+
+
+@array_kernel("Det")
+@in_float32
+def det(xp: ArrayModule, op: ops.Det, x: Array) -> Array:
+    return xp.linalg.det(x)
