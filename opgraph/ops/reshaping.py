@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opgraph import dims, ir
-from opgraph.dims import Size
 from opgraph.dtypes import INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
-from opgraph.infer.rules import size_from_values, vector_values
+from opgraph.infer.folding import elements_of
+from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element
+from opgraph.ir.elements import Elements
 
-__all__ = ["Reshape", "Shape", "Transpose"]
+__all__ = ["Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"]
 
 
 @register_op("Shape")
@@ -31,14 +32,103 @@ class Shape(Primitive):
         return x.shape[self.start : self.end]
 
 
+@register_op("Size")
+class Size(Primitive):
+    """The number of elements of x."""
+
+    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
+        return ()
+
+    def infer_type(self, ctx: Context, x: Operand) -> DType:
+        return INT64
+
+    def infer_values(self, ctx: Context, x: Operand) -> ir.Shape:
+        return (x.size,)
+
+
+class _View(Primitive):
+    """The output holds the elements of x in the same order."""
+
+    moves = ("x",)
+
+    def infer_values(self, ctx: Context, x: Operand, *others: Operand | None) -> Elements | None:
+        return elements_of(x.tensor)
+
+
+@register_op("Identity")
+class Identity(_View):
+    """x itself."""
+
+    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
+        return x.shape
+
+
+@register_op("Flatten")
+class Flatten(_View):
+    """x as a matrix, whose rows are the axes before `axis`."""
+
+    axis: int = 1
+
+    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
+        if not x.has_rank:
+            why = "the rank of x is unknown"
+            return (ctx.fresh_size(why=why) if self.axis else 1, ctx.fresh_size(why=why))
+        ctx.require(abs(self.axis) <= x.rank, f"axis {self.axis} must be in [{-x.rank}, {x.rank}]")
+        return (dims.product(x.shape[: self.axis]), dims.product(x.shape[self.axis :]))
+
+
+@register_op("Squeeze")
+class Squeeze(_View):
+    """x without `axes`, which must have size 1. By default, without every axis of size 1."""
+
+    dtypes = {"axes": (INT64,)}
+    host_inputs = ("axes",)
+
+    def infer_shape(self, ctx: Context, x: Operand, axes: Operand | None = None) -> ir.Shape | None:
+        if axes is None:
+            kept = tuple(size for size in x.shape if not ctx.known(size == 1))
+            return kept if all(ctx.known(size != 1) for size in kept) else None
+        require_rank(ctx, axes, 0, 1)
+        chosen = int_values(ctx, axes)
+        if chosen is None:
+            return _shape_for_unknown(ctx, axes, x.rank - axes.size)
+        gone = distinct_axes(ctx, chosen, x)
+        for axis in gone:
+            ctx.require(x.shape[axis] == 1, f"axis {axis} of x must have size 1 to be removed, not {x.shape[axis]}")
+        return tuple(size for axis, size in enumerate(x.shape) if axis not in gone)
+
+
+@register_op("Unsqueeze")
+class Unsqueeze(_View):
+    """x with new axes of size 1, which `axes` places in the output."""
+
+    dtypes = {"axes": (INT64,)}
+    host_inputs = ("axes",)
+
+    def infer_shape(self, ctx: Context, x: Operand, axes: Operand) -> ir.Shape | None:
+        require_rank(ctx, axes, 0, 1)
+        chosen = int_values(ctx, axes)
+        if chosen is None:
+            return _shape_for_unknown(ctx, axes, x.rank + axes.size)
+        shape = list(x.shape)
+        for axis in sorted(distinct_axes(ctx, chosen, x.rank + len(chosen))):
+            shape.insert(axis, 1)
+        return tuple(shape)
+
+
+def _shape_for_unknown(ctx: Context, axes: Operand, rank: dims.Size) -> ir.Shape | None:
+    """The number of axes gives the output's rank, even while their values are unknown."""
+    ctx.require((rank >= 0) & (rank <= ir.types.MAX_RANK), f"{axes.size} axes are too many for x")
+    return tuple(size_from_values(ctx, axes) for _ in range(rank)) if isinstance(rank, int) else None
+
+
 @register_op("Reshape")
-class Reshape(Primitive):
+class Reshape(_View):
     """x in another shape. One size may be -1, for what is left; a 0 copies x's size, unless `allowzero`."""
 
     allowzero: Flag = False
 
     dtypes = {"shape": (INT64,)}
-    moves = ("x",)
     host_inputs = ("shape",)
 
     def infer_shape(self, ctx: Context, x: Operand, shape: Operand) -> ir.Shape | None:
@@ -57,7 +147,7 @@ class Reshape(Primitive):
             sizes = [None if axis in open_axes else size for axis, size in enumerate(sizes)]
         return tuple(size_from_values(ctx, shape) if size is None else size for size in sizes)
 
-    def _read(self, ctx: Context, x: Operand, axis: int, size: Element) -> Size | None:
+    def _read(self, ctx: Context, x: Operand, axis: int, size: Element) -> dims.Size | None:
         """What an entry of the target means: a size, -1, or None if that cannot be told."""
         if isinstance(size, int):
             ctx.require(size >= -1, f"shape[{axis}] is {size}; it must be at least -1")
@@ -72,7 +162,7 @@ class Reshape(Primitive):
         why = "a 0 in a Reshape target copies a size" if least else "a negative size in a Reshape target is no size"
         return size if ctx.assume(size >= least, why) else None
 
-    def _remaining(self, ctx: Context, x: Operand, sizes: list[Size | None], open_axis: int) -> Size | None:
+    def _remaining(self, ctx: Context, x: Operand, sizes: list[dims.Size | None], open_axis: int) -> dims.Size | None:
         """The one size not given. Sizes that x has in the same place cancel, so an empty batch is no obstacle."""
         others = {axis: size for axis, size in enumerate(sizes) if axis != open_axis and size is not None}
         if sizes[open_axis] is None:  # the values may yet hold any size here, if the others make 0
@@ -86,7 +176,7 @@ class Reshape(Primitive):
         return total // rest
 
 
-def _given(sizes: Sequence[Size | None]) -> list[Size]:
+def _given(sizes: Sequence[dims.Size | None]) -> list[dims.Size]:
     return [size for size in sizes if size is not None]
 
 

@@ -7,12 +7,17 @@ from opgraph.backends.array.common import View, array_kernel
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.dtypes import INT64
 
-array_kernel("Reshape")(View)
+array_kernel("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")(View)
 
 
 @array_kernel("Shape")
 def shape(xp: ArrayModule, op: ops.Shape, x: Array) -> Array:
     return xp.asarray(x.shape[op.start : op.end], INT64)
+
+
+@array_kernel("Size")
+def size(xp: ArrayModule, op: ops.Size, x: Array) -> Array:
+    return xp.full((), x.size, INT64)
 
 
 @array_kernel("Transpose")

@@ -1,0 +1,73 @@
+"""Operators that keep some elements, and drop or clear the others."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opgraph import dims
+from opgraph.dims import Size
+from opgraph.dtypes import BOOL, INT64, DType
+from opgraph.infer import Context, Flag, Operand, Primitive, register_op
+from opgraph.infer.rules import replace_axis, require_rank
+from opgraph.ir import Shape
+
+__all__ = ["Compress", "NonZero", "Trilu"]
+
+
+@register_op("NonZero")
+class NonZero(Primitive):
+    """The indices of the elements that are not zero: a row for each axis of x, and a column for each element."""
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        if not x.has_rank:
+            return (ctx.fresh_size(why="it is a rank that is unknown"), ctx.fresh_size())
+        return (x.rank, _count_nonzero(ctx, x, x.size))
+
+    def infer_type(self, ctx: Context, x: Operand) -> DType:
+        return INT64
+
+
+@register_op("Compress")
+class Compress(Primitive):
+    """The slices of x along an axis, or its elements if there is none, where `condition` is true.
+
+    Where the two differ in length, the rest of the longer is ignored.
+    """
+
+    axis: int | None = None
+
+    dtypes = {"condition": (BOOL,)}
+    moves = ("x",)
+
+    def infer_shape(self, ctx: Context, x: Operand, condition: Operand) -> Shape:
+        if condition.has_rank:
+            require_rank(ctx, condition, 1)
+        if self.axis is None and not x.has_rank:
+            return (ctx.fresh_size(),)
+        shape, axis = ((x.size,), 0) if self.axis is None else (x.shape, ctx.axis(self.axis, x))
+        length = dims.minimum(shape[axis], condition.size) if condition.has_rank else shape[axis]
+        return replace_axis(shape, axis, _count_nonzero(ctx, condition, ctx.simplify(length)))
+
+
+def _count_nonzero(ctx: Context, x: Operand, length: Size) -> Size:
+    """Among the first `length` elements."""
+    if x.tensor.data is not None and isinstance(length, int):
+        return int(np.count_nonzero(x.tensor.data.ravel()[:length] != 0))
+    return 0 if dims.same(length, 0) else ctx.fresh_size(high=length)
+
+
+@register_op("Trilu")
+class Trilu(Primitive):
+    """The upper or the lower triangle of each matrix, from the `k`-th diagonal above the main one; zeros elsewhere."""
+
+    upper: Flag = True
+
+    dtypes = {"k": (INT64,)}
+    moves = ("x",)
+    host_inputs = ("k",)
+
+    def infer_shape(self, ctx: Context, x: Operand, k: Operand | None = None) -> Shape:
+        require_rank(ctx, x, 2, None)
+        if k and k.has_rank:
+            ctx.require(k.size == 1, "k must hold one element")
+        return x.shape
