@@ -1,0 +1,127 @@
+"""Operators that read or write elements at places that another tensor lists."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from opgraph.dtypes import ALL, BOOL, INDICES, INT64, DType
+from opgraph.infer import Context, Operand, Primitive, register_op
+from opgraph.infer.rules import match_axes, require_rank, require_shape
+from opgraph.ir import Shape
+
+__all__ = ["GatherElements", "GatherND", "ScatterElements", "ScatterND", "TensorScatter"]
+
+
+@register_op("GatherElements")
+class GatherElements(Primitive):
+    """For each place in `indices`, the element of x at that place, but with the index found there on `axis`."""
+
+    axis: int = 0
+
+    dtypes = {"indices": INDICES}
+    moves = ("x",)
+
+    def infer_shape(self, ctx: Context, x: Operand, indices: Operand) -> Shape:
+        _require_within(ctx, indices, x, self.axis)
+        return indices.shape
+
+
+@register_op("GatherND")
+class GatherND(Primitive):
+    """The slices of x that the rows of `indices` address. The two share their first `batch_dims` axes."""
+
+    batch_dims: int = 0
+
+    dtypes = {"indices": INDICES}
+    moves = ("x",)
+
+    def infer_shape(self, ctx: Context, x: Operand, indices: Operand) -> Shape | None:
+        shared = self.batch_dims
+        ctx.require(0 <= shared < min(x.rank, indices.rank), f"batch_dims is {shared}; it must be in [0, both ranks)")
+        batch = [match_axes(ctx, x, axis, indices, axis) for axis in range(shared)]
+        depth = _depth(ctx, indices, 1, x.rank - shared)
+        return None if depth is None else (*batch, *indices.shape[shared:-1], *x.shape[shared + depth :])
+
+
+class _Scatter(Primitive):
+    """A reduction takes in x's own element once, and every update to it. The mean of integers is rounded down."""
+
+    reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none"
+
+    dtypes = {"x": ALL, "indices": INDICES, "updates": "x"}
+
+    @property
+    def moves(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("x", "updates") if self.reduction == "none" else ()
+
+    def infer_type(self, ctx: Context, x: Operand, indices: Operand, updates: Operand) -> DType:
+        ctx.require(self.reduction != "mean" or x.dtype != BOOL, "the reduction 'mean' takes numbers, not bool")
+        return x.dtype
+
+
+@register_op("ScatterElements")
+class ScatterElements(_Scatter):
+    """x with `updates` written, or reduced, at the places that GatherElements would read."""
+
+    axis: int = 0
+
+    def infer_shape(self, ctx: Context, x: Operand, indices: Operand, updates: Operand) -> Shape:
+        _require_within(ctx, indices, x, self.axis)
+        if indices.has_rank:
+            require_shape(ctx, updates, indices.shape)
+        return x.shape
+
+
+@register_op("ScatterND")
+class ScatterND(_Scatter):
+    """x with `updates` written, or reduced, at the slices that the rows of `indices` address."""
+
+    def infer_shape(self, ctx: Context, x: Operand, indices: Operand, updates: Operand) -> Shape:
+        require_rank(ctx, x, 1, None)
+        if indices.has_rank and updates.has_rank:
+            _depth(ctx, indices, 0, x.rank)
+            depth = indices.rank - 1 + x.rank - updates.rank  # known even if the last size of indices is a formula
+            ctx.require(indices.shape[-1] == depth, f"updates cannot have rank {updates.rank} with these indices")
+            require_shape(ctx, updates, (*indices.shape[:-1], *x.shape[depth:]))
+        return x.shape
+
+
+@register_op("TensorScatter")
+class TensorScatter(Primitive):
+    """A cache with `update` written along `axis`, from each sample's own index. "circular" wraps around the end."""
+
+    axis: int = -2
+    mode: Literal["linear", "circular"] = "linear"
+
+    dtypes = {"cache": ALL, "update": "cache", "write_indices": (INT64,)}
+    moves = ("cache", "update")
+
+    def infer_shape(self, ctx: Context, cache: Operand, update: Operand, write_indices: Operand | None = None) -> Shape:
+        axis = ctx.axis(self.axis, cache)
+        ctx.require(axis != 0, "axis cannot be 0, which is the batch")
+        require_shape(ctx, write_indices, cache.shape[:1])
+        if update.has_rank:
+            require_rank(ctx, update, cache.rank)
+            for other in range(cache.rank):
+                if other != axis:
+                    match_axes(ctx, cache, other, update, other)
+            ctx.require(update.shape[axis] <= cache.shape[axis], f"update cannot be longer than cache on axis {axis}")
+        return cache.shape
+
+
+def _require_within(ctx: Context, indices: Operand, x: Operand, axis: int) -> None:
+    if x.has_rank and indices.has_rank:
+        axis = ctx.axis(axis, x)
+        require_rank(ctx, indices, x.rank)
+        for other, (size, limit) in enumerate(zip(indices.shape, x.shape)):
+            if other != axis:
+                ctx.require(size <= limit, f"indices[{other}] is {size}, which cannot exceed x[{other}], {limit}")
+
+
+def _depth(ctx: Context, indices: Operand, low: int, high: int) -> int | None:
+    """The number of axes that a row of `indices` addresses, if it is known."""
+    require_rank(ctx, indices, 1, None)
+    depth = indices.shape[-1]
+    ctx.require((depth >= low) & (depth <= high), f"the last size of indices must be in [{low}, {high}], not {depth}")
+    depth = ctx.simplify(depth)
+    return depth if isinstance(depth, int) else None

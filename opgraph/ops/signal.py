@@ -1,0 +1,182 @@
+"""Fourier transforms, and the windows and filters that go with them.
+
+A complex tensor has a last axis of size 2, for the real and the imaginary part. In a real one that axis has size 1.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from opgraph.dims import Size
+from opgraph.dtypes import FLOAT32, FLOATS, INDICES, INT64, NUMBERS, DType
+from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
+from opgraph.infer.rules import match, replace_axis, require_rank, scalar_value, size_from_values
+from opgraph.ir import Shape
+
+__all__ = ["DFT", "STFT", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"]
+
+
+@register_op("DFT")
+class DFT(Primitive):
+    """The Fourier transform along an axis, -2 by default, of x cut or padded with zeros to `dft_length`.
+
+    With `onesided`, the signal is real and the spectrum has only its first `dft_length//2 + 1` bins.
+    """
+
+    inverse: Flag = False
+    onesided: Flag = False
+
+    dtypes = {"x": FLOATS, "dft_length": INDICES, "axis": (INT64,)}
+    host_inputs = ("dft_length", "axis")
+
+    def infer_shape(
+        self, ctx: Context, x: Operand, dft_length: Operand | None = None, axis: Operand | None = None
+    ) -> Shape:
+        require_rank(ctx, x, 2, None)
+        _require_parts(ctx, x)
+        to_bins, from_bins = self.onesided and not self.inverse, self.onesided and self.inverse
+        if to_bins:
+            ctx.require(x.shape[-1] == 1, "a one-sided transform needs a real x, whose last size is 1")
+        shape, given = (*x.shape[:-1], 1 if from_bins else 2), scalar_value(ctx, axis) if axis else -2
+        length = _at_least(ctx, dft_length, 1) if dft_length else None
+        if not isinstance(given, int):
+            if dft_length is None and not self.onesided:
+                return shape
+            return (*(size_from_values(ctx, axis or x) for _ in shape[:-1]), shape[-1])
+        chosen = ctx.axis(given, x)
+        ctx.require(chosen < x.rank - 1, "axis cannot be the last, which holds the parts of complex numbers")
+        if dft_length is None:
+            length = 2 * (shape[chosen] - 1) if from_bins else shape[chosen]
+            ctx.require(length >= 1, f"axis {chosen} of x is too short for a transform")
+        elif length is None:
+            return replace_axis(shape, chosen, size_from_values(ctx, dft_length, low=1))
+        return replace_axis(shape, chosen, length // 2 + 1 if to_bins else length)
+
+
+@register_op("STFT")
+class STFT(Primitive):
+    """The Fourier transform of each frame of a signal, times a window: [batch, frames, bins, 2].
+
+    A frame is as long as `frame_length`, or the window, or else the whole signal. A real signal may have rank 2.
+    """
+
+    onesided: Flag = True
+
+    dtypes = {"signal": FLOATS, "frame_step": INDICES, "window": "signal", "frame_length": INDICES}
+    host_inputs = ("frame_step", "frame_length")
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        signal: Operand,
+        frame_step: Operand,
+        window: Operand | None = None,
+        frame_length: Operand | None = None,
+    ) -> Shape:
+        require_rank(ctx, signal, 2, 3)
+        if signal.rank == 3:
+            _require_parts(ctx, signal)
+        batch, samples = signal.shape[:2]
+        step = _at_least(ctx, frame_step, 1)
+        length = _at_least(ctx, frame_length, 1) if frame_length else None if window else samples
+        if window:
+            require_rank(ctx, window, 1)
+            why = f"window has {window.size} elements, so frame_length cannot be {length}"
+            length = window.size if length is None else match(ctx, length, window.size, why)
+        if length is None:
+            unknown = frame_length or signal
+            return (batch, size_from_values(ctx, unknown, 1, samples), size_from_values(ctx, unknown, 1, samples), 2)
+        ctx.require((length >= 1) & (length <= samples), f"signal has {samples} samples, and a frame needs {length}")
+        frames = size_from_values(ctx, frame_step, 1, samples) if step is None else (samples - length) // step + 1
+        return (batch, frames, length // 2 + 1 if self.onesided else length, 2)
+
+
+class _Table(Primitive):
+    """Made from a few numbers, in the dtype that an attribute names."""
+
+    output_datatype: DTypeAttribute = FLOAT32
+
+    def infer_type(self, ctx: Context, *inputs: Operand) -> DType:
+        dtype: DType = self.output_datatype
+        ctx.require(dtype in NUMBERS, f"output_datatype must be a float or an integer, not {dtype}")
+        return dtype
+
+
+class CosineWindow(_Table):
+    """A `periodic` window is the symmetric one that is longer by 1, without its last element."""
+
+    periodic: Flag = True
+
+    weights: ClassVar[tuple[float, ...]]  # of cos(0), cos(t), cos(2*t), for t from 0 to 2*pi
+    dtypes = {"size": INDICES}
+    host_inputs = ("size",)
+
+    def infer_shape(self, ctx: Context, size: Operand) -> Shape:
+        length = _at_least(ctx, size, 0)
+        return (size_from_values(ctx, size) if length is None else length,)
+
+
+@register_op("HannWindow")
+class HannWindow(CosineWindow):
+    """One period of a raised cosine, which is 0 at the ends."""
+
+    weights = (0.5, -0.5)
+
+
+@register_op("HammingWindow")
+class HammingWindow(CosineWindow):
+    """One period of a raised cosine, which is 2/23 at the ends."""
+
+    weights = (25 / 46, -21 / 46)
+
+
+@register_op("BlackmanWindow")
+class BlackmanWindow(CosineWindow):
+    """A window of two cosines, with lower side lobes than Hann's."""
+
+    weights = (0.42, -0.5, 0.08)
+
+
+@register_op("MelWeightMatrix")
+class MelWeightMatrix(_Table):
+    """Triangular filters, evenly spaced on the mel scale: a row for each bin of a one-sided DFT, a column for each."""
+
+    dtypes = {
+        "num_mel_bins": INDICES,
+        "dft_length": INDICES,
+        "sample_rate": INDICES,
+        "lower_edge_hertz": FLOATS,
+        "upper_edge_hertz": FLOATS,
+    }
+    host_inputs = tuple(dtypes)
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        num_mel_bins: Operand,
+        dft_length: Operand,
+        sample_rate: Operand,
+        lower_edge_hertz: Operand,
+        upper_edge_hertz: Operand,
+    ) -> Shape:
+        filters, length = _at_least(ctx, num_mel_bins, 0), _at_least(ctx, dft_length, 0)
+        _at_least(ctx, sample_rate, 1)
+        low, high = scalar_value(ctx, lower_edge_hertz), scalar_value(ctx, upper_edge_hertz)
+        if isinstance(low, float) and isinstance(high, float):
+            ctx.require(0 <= low <= high < float("inf"), f"the edges must rise from 0 or more, not be {low} and {high}")
+        return (
+            size_from_values(ctx, dft_length, low=1) if length is None else length // 2 + 1,
+            size_from_values(ctx, num_mel_bins) if filters is None else filters,
+        )
+
+
+def _require_parts(ctx: Context, x: Operand) -> None:
+    parts = x.shape[-1]
+    ctx.require((parts >= 1) & (parts <= 2), f"the last size of {x.name} must be 1 (real) or 2 (complex), not {parts}")
+
+
+def _at_least(ctx: Context, scalar: Operand, low: int) -> Size | None:
+    value: Size | None = scalar_value(ctx, scalar)
+    if value is not None:
+        ctx.require(value >= low, f"{scalar.name} must be at least {low}, not {value}")
+    return value
