@@ -61,7 +61,9 @@ def _cause(error: Exception) -> Exception | None:
 def _infer_outputs(ctx: Context, node: Node, operands: Sequence[Operand | None]) -> None:
     op = node.op
     complete = all(operand is None or operand.has_rank for operand in operands)
-    if defines(op, "infer_shape"):
+    if op.infers_tensors:
+        _take_outputs(ctx, node, op.infer_shape(ctx, *operands))
+    elif defines(op, "infer_shape"):
         node.outputs = _by_rule(ctx, op, operands)
         fill_in_values(ctx, node, operands)
     else:
@@ -100,13 +102,19 @@ def _by_formula(ctx: Context, node: Node, operands: Sequence[Operand | None]) ->
             node.name, [TensorType(t, None) for t in types[: _count_outputs(ctx, op, len(types))]]
         )
         return
-    results = body.outputs[: _count_outputs(ctx, op, len(body.outputs))]
-    node.body, node.outputs = body, _name_outputs(node.name, [result.type for result in results])
-    for output, result in zip(node.outputs, results):
-        output.data, output.elements, output.is_known = result.data, result.elements, result.is_known
+    node.body = body
+    _take_outputs(ctx, node, body.outputs)
     for inner in body.nodes:
         ctx.unknowns.extend(inner.unknowns)
         ctx.wanted.extend(tensor for index in inner.wanted if (tensor := inner.inputs[index]))
+
+
+def _take_outputs(ctx: Context, node: Node, results: Sequence[Tensor]) -> None:
+    """Give the node outputs of its own, with all that is known of the results."""
+    results = results[: _count_outputs(ctx, node.op, len(results))]
+    node.outputs = _name_outputs(node.name, [result.type for result in results])
+    for output, result in zip(node.outputs, results):
+        output.data, output.elements, output.is_known = result.data, result.elements, result.is_known
 
 
 def _infer_types(ctx: Context, op: Primitive, operands: Sequence[Operand | None]) -> tuple[list[DType], bool]:

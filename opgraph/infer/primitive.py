@@ -39,6 +39,7 @@ class Primitive:
     variadic_outputs: ClassVar[bool] = False  # the result is a tuple even when there is one output
     moves: ClassVar[tuple[str, ...]] = ()  # the outputs hold nothing but elements of these inputs, and zeros
     host_inputs: ClassVar[tuple[str, ...]] = ()  # kernels get these as NumPy arrays on every device
+    infers_tensors: ClassVar[bool] = False  # infer_shape gives a whole Tensor for each output: dtype and values too
     foldable: ClassVar[bool] = True  # it may run ahead of time on constants; not so if it is random
 
     def infer_shape(self, ctx: Context, *inputs: Any, **_: Any) -> Any:
