@@ -1,0 +1,138 @@
+"""If, Loop and Scan: each runs its graph as an executable of its own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opgraph.backends.array.common import array_kernel
+from opgraph.backends.device import Array, ArrayModule, Stream
+from opgraph.backends.function import store
+from opgraph.backends.kernel import KernelMod, Runnable, TensorInfo
+from opgraph.builder import Graph
+from opgraph.builder.draft import Draft
+from opgraph.dtypes import INT64
+from opgraph.errors import KernelError
+from opgraph.infer.subgraphs import replay
+from opgraph.ir import Program
+
+
+class _Subgraph:
+    """Compiles a graph when it first runs, since one that never runs may be invalid; once for each set of ranks.
+
+    `constants` has, for each input of the graph, its value if that never changes.
+    """
+
+    def __init__(self, graph: Graph, constants: Sequence[Array | None], compile: Callable[[Program], Runnable]) -> None:
+        self._program, self._constants, self._compile = graph.draft.program(), constants, compile
+        self._fed = [index for index, constant in enumerate(constants) if constant is None]
+        self._compiled: dict[tuple[int, ...], Runnable] = {}
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        feeds = [arrays[index] for index in self._fed]
+        ranks = tuple([feed.ndim for feed in feeds])
+        if ranks not in self._compiled:
+            self._compiled[ranks] = self._compile(self._for_ranks_of(arrays))
+        return self._compiled[ranks](feeds)
+
+    def _for_ranks_of(self, arrays: Sequence[Array]) -> Program:
+        draft = Draft()
+        inputs = [
+            draft.add_input(formal.name, x.dtype, [None] * x.ndim) if constant is None else draft.add_constant(constant)
+            for formal, x, constant in zip(self._program.inputs, arrays, self._constants)
+        ]
+        body = replay(draft.knowledge, self._program, inputs)
+        draft.nodes.extend(body.nodes)
+        draft.outputs.update(zip(self._program.outputs, body.outputs))
+        return draft.program()
+
+
+class _ControlFlow(KernelMod):
+    def _subgraph(self, graph: Graph, formal: Sequence[Array | None], inputs: Sequence[TensorInfo]) -> _Subgraph:
+        captured = inputs[len(inputs) - self.op.captured :]
+        return _Subgraph(graph, [*formal, *(x.data for x in captured)], self.compile)
+
+
+@array_kernel("If")
+class If(_ControlFlow):
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._then = self._subgraph(self.op.then_branch, (), inputs)
+        self._else = self._subgraph(self.op.else_branch, (), inputs)
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        store((self._then if inputs[0].item() else self._else)(*inputs[1:]), outputs)
+
+
+@array_kernel("Loop")
+class Loop(_ControlFlow):
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._carried = len(inputs) - 2 - self.op.captured
+        formal = [None, self.op.entering_condition().data, *[None] * self._carried]
+        self._body = self._subgraph(self.op.body, formal, inputs)
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        trip_count, condition, *values = inputs
+        carried, captured = values[: self._carried], values[self._carried :]
+        heeds_body = condition is not None or trip_count is None
+        goes_on, rows = condition is None or condition.item(), []
+        for iteration in itertools.count() if trip_count is None else range(trip_count.item()):
+            if not goes_on:
+                break
+            verdict, *results = self._body(np.full(self.op.counter_shape, iteration, INT64), None, *carried, *captured)
+            carried = results[: self._carried]
+            rows.append(results[self._carried :])
+            goes_on = not heeds_body or self.device.download(verdict).item()
+        _finish(stream.xp, carried, rows, outputs)
+
+
+@array_kernel("Scan")
+class Scan(_ControlFlow):
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._own = len(inputs) - self.op.captured
+        self._body = self._subgraph(self.op.body, [None] * self._own, inputs)
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        op, xp, states = self.op, stream.xp, self._own - self.op.num_scan_inputs
+        carried, captured, rows = inputs[:states], inputs[self._own :], []
+        scanned = [
+            xp.moveaxis(x, _entry(op.scan_input_axes, index), 0)[
+                :: -1 if _entry(op.scan_input_directions, index) else 1
+            ]
+            for index, x in enumerate(inputs[states : self._own])
+        ]
+        for position in range(scanned[0].shape[0]):
+            results = self._body(*carried, *(x[position, ...] for x in scanned), *captured)
+            carried = results[:states]
+            rows.append(results[states:])
+        _finish(xp, carried, rows, outputs, op.scan_output_axes, op.scan_output_directions)
+
+
+def _entry(entries: Sequence[int] | None, index: int) -> int:
+    return entries[index] if entries else 0
+
+
+def _finish(
+    xp: ArrayModule,
+    carried: Sequence[Array],
+    rows: Sequence[Sequence[Array]],
+    outputs: Sequence[Array],
+    axes: Sequence[int] | None = None,
+    directions: Sequence[int] | None = None,
+) -> None:
+    """Store the carried values, then each column of `rows`, stacked."""
+    results = list(carried)
+    for index, column in enumerate(zip(*rows)):
+        if len(shapes := {part.shape for part in column}) > 1:
+            raise KernelError(f"scan output {index} must have one shape in all iterations, not {sorted(shapes)[:2]}")
+        results.append(xp.stack(column[:: -1 if _entry(directions, index) else 1], axis=_entry(axes, index)))
+    # With no iteration, the rule gave the scan outputs their shapes, unless it could not tell their ranks.
+    results += [xp.empty(getattr(output, "shape", (0,)), output.dtype) for output in outputs[len(results) :]]
+    store(results, outputs)

@@ -1,0 +1,113 @@
+"""Inference inside a subgraph, and what of it holds outside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opgraph import dims
+from opgraph.dims import Condition, Expr, Size, Truth
+from opgraph.dims.condition import map_sizes
+from opgraph.dims.expr import substitute
+from opgraph.errors import InferenceError, UndecidedError
+from opgraph.infer.context import Context
+from opgraph.infer.engine import infer_node
+from opgraph.infer.knowledge import Knowledge
+from opgraph.ir import Body, Element, Program, Ratio, Tensor, TensorType
+from opgraph.ir.elements import as_elements
+
+
+def replay(knowledge: Knowledge, program: Program, inputs: Sequence[Tensor]) -> Body:
+    """The program's nodes, inferred again on other inputs than it declared."""
+    _restate_requirements(knowledge, program, inputs)
+    now = dict(zip(program.inputs, inputs))
+    nodes = []
+    for node in program.nodes:
+        operands = [tensor and now.get(tensor, tensor) for tensor in node.inputs]
+        nodes.append(infer_node(knowledge, node.op, operands, node.name, len(node.outputs), node.origin))
+        now.update(zip(node.outputs, nodes[-1].outputs))
+    return Body(tuple(nodes), tuple(now.get(tensor, tensor) for tensor in program.outputs.values()))
+
+
+def _restate_requirements(knowledge: Knowledge, program: Program, inputs: Sequence[Tensor]) -> None:
+    """What the user required of the declared sizes goes for the real ones."""
+    real = {
+        declared.atom.key: size
+        for formal, given in zip(program.inputs, inputs)
+        if len(formal.type.shape or ()) == len(given.type.shape or ())
+        for declared, size in zip(formal.type.shape or (), given.type.shape or ())
+        if isinstance(declared, Expr) and declared.atom and declared.atom.kind == "symbol"
+    }
+    for stated in program.requirements:
+        if stated.node is None and stated.condition.symbols <= real.keys():
+            restated = map_sizes(stated.condition, lambda size: substitute(size, real))
+            if not knowledge.require(restated, stated.why, None):
+                raise InferenceError(f"its graph requires {stated}, which cannot hold")
+
+
+class Scope:
+    """Code that runs only where `given` holds, if at all. What it learns stays inside, unless it is exported."""
+
+    def __init__(self, ctx: Context, given: Truth = True) -> None:
+        self._outer, self._given = ctx, given
+        self.inner = Context(ctx.knowledge.branch(), ctx.node, None)
+        self.inner.require(given)
+        self._outer_unknowns = frozenset(ctx.knowledge.unknowns)
+        self._inherited = frozenset(self.inner.knowledge.requirements)
+        self._exported: dict[Size, Size] = {}
+        self._is_trusted = True
+        self.results: Sequence[Tensor] = ()
+        self.refusal = ""  # why the code cannot run on these types, if it cannot
+
+    def run(self, program: Program, inputs: Sequence[Tensor]) -> None:
+        try:
+            self.results = replay(self.inner.knowledge, program, inputs).outputs
+        except InferenceError as error:
+            if error.__cause__:  # a rule could not answer, which does not show that a run would fail
+                raise UndecidedError(str(error)) from error.__cause__
+            self.refusal = str(error).split("\n  at ")[0]
+        # The graph outside cannot check an assumption about a size that it never sees.
+        self._is_trusted = not any(self._is_local(entry.condition) for entry in self.inner.knowledge.assumptions)
+
+    def holds_outside(self, formula: Element) -> bool:
+        """Whether a size or an element means the same in the graph outside."""
+        return self._is_trusted and not self._is_local(formula)
+
+    def export_assumptions(self) -> None:
+        for entry in self.inner.knowledge.assumptions:
+            if self._is_trusted and not self._outer.assume(dims.negate(self._given) | entry.condition, entry.why):
+                self._is_trusted = False
+
+    def requirements(self) -> list[tuple[Condition, str]]:
+        """What the code needs of the sizes outside when it runs, and why."""
+        needed = [entry for entry in self.inner.knowledge.requirements if entry not in self._inherited]
+        return [(entry.condition, entry.why) for entry in needed if self.holds_outside(entry.condition)]
+
+    def export_size(self, size: Size, why: str = "it depends on data in a subgraph") -> Size:
+        """The size itself, or else a fresh one of the graph outside."""
+        if self.holds_outside(size):
+            return size
+        if not self._is_trusted:
+            return self._outer.fresh_size(why=why)
+        if size not in self._exported:
+            low, high = self.inner.knowledge.facts.bounds(size)
+            self._exported[size] = self._outer.fresh_size(int(max(low, 0)), int(high) if high < 2**63 else None, why)
+        return self._exported[size]
+
+    def export(self, tensor: Tensor) -> Tensor:
+        """A result of code that is sure to run, with its values."""
+        shape = tensor.type.shape
+        result = Tensor("", TensorType(tensor.type.dtype, shape and tuple(map(self.export_size, shape))))
+        if not self._is_trusted:
+            return result
+        result.data, result.is_known = tensor.data, tensor.is_known
+        if tensor.elements is not None:
+            items = [item if self.holds_outside(item) else None for item in tensor.elements.flat]
+            result.elements = as_elements(items, tensor.elements.shape)
+            result.is_known = all(item is not None for item in items)
+        return result
+
+    def _is_local(self, formula: Element) -> bool:
+        formula = formula.numerator if isinstance(formula, Ratio) else formula
+        return isinstance(formula, Expr | Condition) and any(
+            name in self.inner.knowledge.unknowns and name not in self._outer_unknowns for name in formula.symbols
+        )
