@@ -79,10 +79,16 @@ def vector_values(ctx: Context, x: Operand) -> tuple[Element, ...] | None:
     return ctx.values(x, partial=True)
 
 
+def require_scalar(ctx: Context, *operands: Operand | None) -> None:
+    """Each holds one element, whatever its rank. One that is left out, or of unknown rank, passes for now."""
+    for x in operands:
+        if x is not None and x.has_rank:
+            ctx.require(x.size == 1, f"{x.name} must hold one element")
+
+
 def scalar_value(ctx: Context, x: Operand) -> Element:
     """The only element of an operand, or None if it is unknown."""
-    if x.has_rank:
-        ctx.require(x.size == 1, f"{x.name} must hold one element")
+    require_scalar(ctx, x)
     values = ctx.values(x)
     return values[0] if values else None
 
@@ -90,6 +96,16 @@ def scalar_value(ctx: Context, x: Operand) -> Element:
 def size_from_values(ctx: Context, x: Operand, low: Size = 0, high: Size | None = None) -> Size:
     """A fresh size for want of the values of x. Resize, which has them, settles it."""
     return ctx.fresh_size(low, high, f"it depends on the values of {x.tensor.name!r}")
+
+
+def sizes_from_vector(ctx: Context, x: Operand, count: int | None = None) -> Shape | None:
+    """The sizes that a 1-D operand lists, fresh where unknown. None if neither it nor `count` says how many."""
+    values = vector_values(ctx, x)
+    if values is None and count is None:
+        return None
+    sizes = tuple(size_from_values(ctx, x) if size is None else size for size in values or (None,) * (count or 0))
+    ctx.require(dims.all_of(size >= 0 for size in sizes), f"the sizes in {x.name} cannot be negative")
+    return sizes
 
 
 def replace_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:

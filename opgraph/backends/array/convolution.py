@@ -1,0 +1,135 @@
+"""Convolutions as matrix products, a tile at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from opgraph import ops
+from opgraph.backends.array.common import array_kernel, in_float32
+from opgraph.backends.array.sampling import Images, linear_taps
+from opgraph.backends.array.tiling import boxes, tiles
+from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
+from opgraph.dtypes import DType, accumulator
+from opgraph.infer.windows import Window
+
+
+@array_kernel("Conv")
+def conv(xp: ArrayModule, op: ops.Conv, x: Array, w: Array, bias: Array | None, *, out: Array) -> None:
+    """Groups are an axis to tile like any other, so a depthwise tile is a few whole planes, and stays in cache."""
+    windows, groups = op.windows(x.shape[2:], w.shape[2:]), op.group
+    dtype, filters, depth = accumulator(x.dtype), w.shape[0] // groups, math.prod(w.shape[1:])
+    x, out = _grouped(x, groups), _grouped(out, groups)
+    w = w.astype(dtype, copy=False).reshape(groups, filters, depth)
+    if any(window.before or window.after for window in windows) or x.dtype != dtype or not x.size:
+        image, patches = _canvas(xp, x.shape[:3], windows, dtype)
+        image[...] = x
+    else:
+        patches = _patches(xp, x, windows)
+    pointwise = all(window.kernel == window.stride == 1 for window in windows)  # x is its own columns
+    for batch, group, *box in tiles(xp, (*out.shape[:2], *out.shape[3:]), filters + (0 if pointwise else depth)):
+        columns, target = patches[batch, group, ..., *box], out[batch, group, :, *box]
+        if not pointwise:
+            columns = xp.ascontiguousarray(columns)
+        product = xp.matmul(w[group], columns.reshape(*target.shape[:2], depth, math.prod(target.shape[3:])))
+        if bias is not None:
+            product += bias.reshape(groups, filters, 1)[group].astype(dtype, copy=False)
+        target[...] = product.reshape(target.shape)
+
+
+@array_kernel("ConvTranspose")
+@in_float32
+def conv_transpose(xp: ArrayModule, op: ops.ConvTranspose, x: Array, w: Array, bias: Array | None) -> Array:
+    windows, spread = op.output_windows(x.shape[2:], w.shape[2:]), math.prod(w.shape[1:])
+    image, patches = _canvas(xp, (x.shape[0], w.shape[1] * op.group), windows, x.dtype)
+    x, patches = _grouped(x, op.group), _grouped(patches, op.group)
+    w = w.reshape(op.group, x.shape[2], spread).swapaxes(1, 2)
+    for batch, group, *box in tiles(xp, (*x.shape[:2], *x.shape[3:]), spread):
+        cells, target = x[batch, group, :, *box], patches[batch, group, ..., *box]
+        columns = xp.matmul(w[group], cells.reshape(*cells.shape[:3], math.prod(cells.shape[3:])))
+        _add_patches(target, columns.reshape(target.shape), windows)
+    if bias is not None:
+        image += bias.reshape(-1, *[1] * len(windows))
+    return image
+
+
+@array_kernel("DeformConv")
+@in_float32
+def deform_conv(
+    xp: ArrayModule, op: ops.DeformConv, x: Array, w: Array, offset: Array, bias: Array | None, mask: Array | None
+) -> Array:
+    windows = op.windows(x.shape[2:], w.shape[2:])
+    (batch, channels), counts = x.shape[:2], offset.shape[2:]
+    rank, taps, cells, parts = len(windows), math.prod(w.shape[2:]), math.prod(counts), op.offset_group
+    # Each offset group of each image is read as an image of its own.
+    images = Images(xp, x.reshape(batch * parts, channels // parts, *x.shape[2:]), x.dtype)
+    numbers = xp.arange(batch * parts).reshape(batch, parts, 1, 1)
+    tap_at = xp.indices(w.shape[2:]).reshape(rank, taps, 1)
+    window_at = xp.indices(counts).reshape(rank, cells)
+    offset = offset.reshape(batch, parts, taps, rank, cells)
+    filters = w.reshape(op.group, w.shape[0] // op.group, w.shape[1] * taps)
+    y = xp.empty((batch, *filters.shape[:2], cells), x.dtype)
+    for some, box in tiles(xp, (batch, cells), 3 * channels * taps + w.shape[0]):
+        reads = []
+        for axis, window in enumerate(windows):
+            rest = tap_at[axis] * window.dilation + window_at[axis, box] * window.stride - window.before
+            position = rest.astype(x.dtype) + offset[some, :, :, axis, box]
+            reads.append(linear_taps(xp, xp.clip(position, -1, window.length)))
+        samples = images.blend(numbers[some], reads)  # [images, parts, taps, cells, channels of a part]
+        if mask is not None:
+            samples *= mask.reshape(batch, parts, taps, cells, 1)[some, :, :, box]
+        columns = xp.moveaxis(samples, -1, 2).reshape(len(samples), op.group, filters.shape[2], samples.shape[3])
+        y[some, :, :, box] = xp.matmul(filters, columns)
+    if bias is not None:
+        y += bias.reshape(op.group, -1, 1)
+    return y.reshape(batch, w.shape[0], *counts)
+
+
+@array_kernel("Col2Im")
+@in_float32
+def col2im(xp: ArrayModule, op: ops.Col2Im, x: Array, image_shape: HostArray, block_shape: HostArray) -> Array:
+    block = block_shape.tolist()
+    windows = op.windows(image_shape.tolist(), block)
+    image, patches = _canvas(xp, (x.shape[0], x.shape[1] // math.prod(block)), windows, x.dtype)
+    _add_patches(patches, x.reshape(patches.shape), windows)
+    return image
+
+
+@array_kernel("MaxUnpool")
+def max_unpool(
+    xp: ArrayModule, op: ops.MaxUnpool, x: Array, indices: Array, _: HostArray | None, *, out: Array, stream: Stream
+) -> None:
+    wrong = (indices < 0) | (indices >= out.size)
+    stream.fail_if(wrong, f"an index must be in [0, {out.size - 1}]", indices)
+    out.fill(0)
+    out.reshape(-1)[xp.where(wrong, 0, indices)] = x
+
+
+def _grouped(x: Array, groups: int) -> Array:
+    """A view with the channels split into [groups, channels of a group]."""
+    return x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+
+
+def _canvas(xp: ArrayModule, leading: Sequence[int], windows: Sequence[Window], dtype: DType) -> tuple[Array, Array]:
+    """Padded zeros, seen two ways: as the image within the padding, and as patches."""
+    padded = xp.zeros((*leading, *(w.before + w.length + max(w.after, 0) for w in windows)), dtype)
+    return padded[..., *(slice(w.before, w.before + w.length) for w in windows)], _patches(xp, padded, windows)
+
+
+def _patches(xp: ArrayModule, padded: Array, windows: Sequence[Window]) -> Array:
+    """The view [..., *kernel, *counts] of [..., *padded lengths]. Its elements overlap where the windows do."""
+    lead = padded.ndim - len(windows)
+    steps = list(zip(windows, padded.strides[lead:]))
+    return xp.lib.stride_tricks.as_strided(
+        padded,
+        (*padded.shape[:lead], *(w.kernel for w in windows), *(w.count for w in windows)),
+        (*padded.strides[:lead], *(w.dilation * step for w, step in steps), *(w.stride * step for w, step in steps)),
+    )
+
+
+def _add_patches(patches: Array, values: Array, windows: Sequence[Window]) -> None:
+    """`patches += values`, in parts whose elements do not overlap: taps that lie within one stride."""
+    for taps in boxes([w.kernel for w in windows], [-(-w.stride // w.dilation) for w in windows]):
+        index = (..., *taps, *[slice(None)] * len(windows))
+        part = patches[index]
+        part += values[index]

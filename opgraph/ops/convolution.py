@@ -1,0 +1,183 @@
+"""Convolutions, and the operators that spread windows back over an image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from opgraph import dims
+from opgraph.dims import Size
+from opgraph.dtypes import ALL, FLOATS, INT64
+from opgraph.errors import InferenceError
+from opgraph.infer import Context, Operand, register_op
+from opgraph.infer.rules import match, match_axes, require_rank, require_shape, sizes_from_vector
+from opgraph.infer.windows import OnnxWindowed, Window, window_counts
+from opgraph.ir import Shape
+
+__all__ = ["Col2Im", "Conv", "ConvTranspose", "DeformConv", "MaxUnpool"]
+
+
+class Convolution(OnnxWindowed):
+    """x is [N, C, *lengths], and w ends in the kernel's shape. Each group of channels is convolved on its own."""
+
+    group: int = 1
+    kernel_shape: Sequence[int] | None = None
+
+    dtypes = {"x": FLOATS, "w": "x", "bias": "x"}
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.group < 1:
+            raise InferenceError(f"group must be at least 1, not {self.group}")
+
+    def kernel(self, ctx: Context, x: Operand, w: Operand) -> Shape:
+        require_rank(ctx, w, 3, None)
+        if x.has_rank:
+            require_rank(ctx, x, w.rank)
+        if self.kernel_shape:
+            require_shape(ctx, w, (*w.shape[:2], *self.kernel_shape), "kernel_shape, and so the shape")
+        ctx.require(dims.all_of(size >= 1 for size in w.shape[2:]), "the kernel in w cannot be empty")
+        ctx.require(w.shape[0] % self.group == 0, f"w[0], which is {w.shape[0]}, must divide into {self.group} groups")
+        return tuple(self.kernel_shape or w.shape[2:])
+
+    def convolved_shape(self, ctx: Context, x: Operand, w: Operand, bias: Operand | None) -> Shape:
+        kernel = self.kernel(ctx, x, w)
+        require_shape(ctx, bias, w.shape[:1])
+        if not x.has_rank:
+            return _only_channels(ctx, w.shape[0], len(kernel))
+        channels = w.shape[1] * self.group
+        match(ctx, x.shape[1], channels, f"x has {x.shape[1]} channels, and must have w[1]*group, which is {channels}")
+        return (x.shape[0], w.shape[0], *window_counts(ctx, self.windows(x.shape[2:], kernel), "x"))
+
+
+def _only_channels(ctx: Context, channels: Size, axes: int) -> Shape:
+    batch, *lengths = (ctx.fresh_size(why="the rank of x is unknown") for _ in range(axes + 1))
+    return (batch, channels, *lengths)
+
+
+@register_op("Conv")
+class Conv(Convolution):
+    """Each window of x times each filter in w, which is [filters, C/group, *kernel], plus a bias for each filter."""
+
+    def infer_shape(self, ctx: Context, x: Operand, w: Operand, bias: Operand | None = None) -> Shape:
+        return self.convolved_shape(ctx, x, w, bias)
+
+
+@register_op("DeformConv")
+class DeformConv(Convolution):
+    """A convolution in which each tap of each window is moved by `offset`, read linearly, and scaled by `mask`."""
+
+    auto_pad: Literal["NOTSET"] = "NOTSET"
+    offset_group: int = 1
+
+    dtypes = {**Convolution.dtypes, "offset": "x", "mask": "x"}
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        x: Operand,
+        w: Operand,
+        offset: Operand,
+        bias: Operand | None = None,
+        mask: Operand | None = None,
+    ) -> Shape:
+        ctx.require(self.offset_group >= 1, f"offset_group must be at least 1, not {self.offset_group}")
+        batch, filters, *counts = self.convolved_shape(ctx, x, w, bias)
+        why = f"the channels of x must divide into {self.offset_group} offset groups"
+        ctx.require(w.shape[1] * self.group % self.offset_group == 0, why)
+        taps = self.offset_group * dims.product(w.shape[2:])
+        require_shape(ctx, offset, (batch, taps * len(counts), *counts))
+        require_shape(ctx, mask, (batch, taps, *counts))
+        return (batch, filters, *counts)
+
+
+@register_op("ConvTranspose")
+class ConvTranspose(Convolution):
+    """The adjoint of Conv: each cell of x adds a scaled copy of w, which is [C, filters/group, *kernel], to the output.
+
+    `pads` are cut from the result and `output_padding` is added to its end. `output_shape` overrides both.
+    """
+
+    output_padding: Sequence[int] | None = None
+    output_shape: Sequence[int] | None = None
+
+    def infer_shape(self, ctx: Context, x: Operand, w: Operand, bias: Operand | None = None) -> Shape:
+        kernel, filters = self.kernel(ctx, x, w), w.shape[1] * self.group
+        ctx.require(min(self.output_padding or [0]) >= 0, f"output_padding cannot be negative: {self.output_padding}")
+        require_shape(ctx, bias, (filters,))
+        if not x.has_rank:
+            return _only_channels(ctx, filters, len(kernel))
+        match_axes(ctx, x, 1, w, 0)
+        return (x.shape[0], filters, *(window.length for window in self.output_windows(x.shape[2:], kernel)))
+
+    def output_windows(self, counts: Sequence[Any], kernel: Sequence[Any]) -> list[Window]:
+        """The windows on the output: one for each cell of x."""
+        rank, windows = len(counts), []
+        pads = self.per_axis("pads", 2 * rank, 0) if self.auto_pad == "NOTSET" else (0,) * (2 * rank)
+        strides, dilations = self.per_axis("strides", rank, 1), self.per_axis("dilations", rank, 1)
+        extras = self.per_axis("output_padding", rank, 0)
+        lengths = None
+        if self.output_shape:  # some exporters put the batch and the channels in front
+            whole = len(self.output_shape) == rank + 2
+            lengths = self.output_shape[2:] if whole else self.per_axis("output_shape", rank, 0)
+        elif self.auto_pad.startswith("SAME"):
+            lengths = [count * stride for count, stride in zip(counts, strides)]
+        for axis, (count, size, stride, dilation) in enumerate(zip(counts, kernel, strides, dilations)):
+            full = stride * (count - 1) + dilation * (size - 1) + 1 + extras[axis]
+            length = lengths[axis] if lengths else full - pads[axis] - pads[rank + axis]
+            before = (dims.maximum(full - length, 0) + (self.auto_pad != "SAME_UPPER")) // 2 if lengths else pads[axis]
+            windows.append(Window(length, size, stride, dilation, before, full - length - before, count))
+        return windows
+
+
+@register_op("Col2Im")
+class Col2Im(OnnxWindowed):
+    """Sums the blocks in x, which is [N, C*cells of a block, blocks], into an image of [N, C, *image_shape]."""
+
+    auto_pad: Literal["NOTSET"] = "NOTSET"
+
+    dtypes = {"x": ALL, "image_shape": (INT64,), "block_shape": (INT64,)}
+    host_inputs = ("image_shape", "block_shape")
+
+    def infer_shape(self, ctx: Context, x: Operand, image_shape: Operand, block_shape: Operand) -> Shape | None:
+        require_rank(ctx, x, 3)
+        require_rank(ctx, block_shape, 1)
+        image, block = sizes_from_vector(ctx, image_shape), ctx.values(block_shape)
+        ctx.require(match_axes(ctx, image_shape, 0, block_shape, 0) >= 1, "image_shape cannot be empty")
+        if image is None:
+            return None
+        if block is None:
+            return (x.shape[0], ctx.fresh_size(high=x.shape[1], why="it depends on block_shape"), *image)
+        ctx.require(dims.all_of(size >= 1 for size in block), "the sizes in block_shape must be at least 1")
+        cells, blocks = dims.product(block), dims.product(window_counts(ctx, self.windows(image, block), "the image"))
+        ctx.require(x.shape[1] % cells == 0, f"x[1], which is {x.shape[1]}, must divide by the block's {cells} cells")
+        match(ctx, x.shape[2], blocks, f"x[2] is {x.shape[2]}, but the image has {blocks} blocks")
+        return (x.shape[0], x.shape[1] // cells, *image)
+
+
+@register_op("MaxUnpool")
+class MaxUnpool(OnnxWindowed):
+    """Zeros, with each element of x put back at its flat index.
+
+    The output has `output_shape`, or else the smallest shape that pools to x's.
+    """
+
+    auto_pad: Literal["NOTSET"] = "NOTSET"
+    dilations: None = None
+    kernel_shape: Sequence[int]
+
+    dtypes = {"x": FLOATS, "indices": (INT64,), "output_shape": (INT64,)}
+    host_inputs = ("output_shape",)
+
+    def infer_shape(
+        self, ctx: Context, x: Operand, indices: Operand, output_shape: Operand | None = None
+    ) -> Shape | None:
+        rank = len(self.kernel_shape)
+        require_rank(ctx, x, rank + 2)
+        require_shape(ctx, indices, x.shape)
+        if output_shape is not None:
+            require_shape(ctx, output_shape, (x.rank,))
+            return sizes_from_vector(ctx, output_shape, x.rank)
+        strides, pads = self.per_axis("strides", rank, 1), self.per_axis("pads", 2 * rank, 0)
+        axes = zip(x.shape[2:], strides, self.kernel_shape, pads, pads[rank:])
+        return (*x.shape[:2], *((count - 1) * stride + size - a - b for count, stride, size, a, b in axes))
