@@ -91,6 +91,21 @@ def rounded(element: Element, up: bool) -> Element:
     return Ratio(dims.ceil_div(ratio.numerator, ratio.denominator) if up else ratio.numerator // ratio.denominator)
 
 
+def nearest(element: Element) -> Element:
+    """Round, with halves going to the even neighbour."""
+    if (ratio := to_ratio(element)) is None:
+        return None
+    size, unit = ratio.numerator, ratio.denominator  # a power of two, since the ratio is exact
+    return ratio if unit == 1 else Ratio((size + unit // 2 - 1 + size // unit % 2) // unit)
+
+
+def sign(element: Element) -> Element:
+    if isinstance(element, float | Ratio):
+        ratio = to_ratio(element)
+        return ratio and Ratio(sign(ratio.numerator))
+    return dims.minimum(dims.maximum(element, -1), 1)
+
+
 def select(ctx: Context, condition: Truth, a: Element, b: Element) -> Element:
     """`a if condition else b`"""
     if (verdict := ctx.knowledge.facts.decide(condition)) is not None:

@@ -26,6 +26,8 @@ from opgraph.ops.reductions import *  # noqa: F403
 from opgraph.ops.reshaping import *  # noqa: F403
 from opgraph.ops.scans import *  # noqa: F403
 from opgraph.ops.signal import *  # noqa: F403
+from opgraph.ops.resizing import *  # noqa: F403
+from opgraph.ops.sampling import *  # noqa: F403
 from opgraph.ops.slicing import *  # noqa: F403
 from opgraph.ops.softmax import *  # noqa: F403
 from opgraph.ops.unique import *  # noqa: F403

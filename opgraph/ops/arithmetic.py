@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import operator
-from typing import Literal
+from typing import Any, Literal
 
 from opgraph import dims
 from opgraph.dtypes import ALL, FLOATS, NUMBERS, SIGNED, DType
-from opgraph.infer import Context, DTypeAttribute, Flag, Operand, arithmetic, register_op
+from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Ratio
 from opgraph.ops.elementwise import Binary, Unary, Variadic
 
-__all__ = ["Abs", "Add", "Cast", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Relu", "Sub"]
+__all__ = ["Abs", "Add", "Cast", "CastLike", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Relu", "Sub"]
 
 
 @register_op("Add")
@@ -135,3 +135,14 @@ class Cast(Unary):
 
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.cast(ctx, x, self.to)
+
+
+@register_op("CastLike")
+class CastLike(Primitive):
+    """x in the dtype of `like`, whose shape and elements do not matter."""
+
+    saturate: Flag = True  # as for Cast
+    round_mode: Literal["up", "down", "nearest"] = "up"
+
+    def expand(self, g: Any, x: Any, like: Any) -> Any:
+        return g.apply(Cast(to=like.dtype), x)

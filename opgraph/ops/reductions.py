@@ -1,0 +1,162 @@
+"""Operators that reduce some axes to one element each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from opgraph import dims
+from opgraph.dtypes import ALL, FLOATS, INDICES, INTEGERS, NUMBERS, DType
+from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
+from opgraph.infer.folding import elements_of
+from opgraph.infer.rules import distinct_axes, int_values, reduced_shape, require_rank, size_from_values
+from opgraph.ir import Element, Shape
+
+__all__ = [
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "ReduceProd",
+    "ReduceSum",
+    "ReduceSumSquare",
+]
+
+
+class Reduction(Primitive):
+    """With no axes, or an empty list, it reduces all of them; or none, if `noop_with_empty_axes`."""
+
+    keepdims: Flag = True
+    noop_with_empty_axes: Flag = False
+
+    dtypes = {"x": NUMBERS, "axes": INDICES}
+    host_inputs = ("axes",)
+    carries: ClassVar[tuple[DType, ...]] = ()  # the dtypes in which `combine` is exact, whatever the order
+
+    def combine(self, elements: Sequence[Element]) -> Element:
+        """One element of the output as a formula, from at least one of the input."""
+        raise NotImplementedError
+
+    def chosen_axes(self, given: Sequence[int], rank: int) -> tuple[int, ...]:
+        """The axes that are reduced, when the input `axes` holds these."""
+        return tuple(given if given or self.noop_with_empty_axes else range(rank))
+
+    def infer_shape(self, ctx: Context, x: Operand, axes: Operand | None = None) -> Shape | None:
+        given = _given_axes(ctx, axes)
+        if axes is not None and given is None:
+            return self._shape_for_unknown_axes(ctx, x, axes)
+        if not (given or self.noop_with_empty_axes or self.keepdims):
+            return ()
+        return reduced_shape(x.shape, distinct_axes(ctx, self.chosen_axes(given or (), x.rank), x), self.keepdims)
+
+    def infer_values(self, ctx: Context, x: Operand, axes: Operand | None = None) -> list[Element] | None:
+        if x.dtype not in self.carries or x.tensor.elements is None:
+            return None
+        given, elements = _given_axes(ctx, axes), elements_of(x.tensor)
+        if given is None or elements is None or not elements.size:
+            return None
+        gone = distinct_axes(ctx, self.chosen_axes(given, x.rank), x)
+        kept = [axis for axis in range(x.rank) if axis not in gone]
+        groups = elements.transpose(kept + gone).reshape(-1, dims.product(elements.shape[axis] for axis in gone))
+        return [
+            None if any(e is None for e in group) else arithmetic.settle(ctx, self.combine(group), x.dtype)
+            for group in groups.tolist()
+        ]
+
+    def _shape_for_unknown_axes(self, ctx: Context, x: Operand, axes: Operand) -> Shape | None:
+        count = axes.size if axes.has_rank else None
+        if count is not None:
+            ctx.require(count <= x.rank, f"axes must name at most the {x.rank} axes of x")
+        if isinstance(count, int) and count == x.rank:
+            return reduced_shape(x.shape, range(x.rank), self.keepdims)
+        if self.keepdims:
+            return tuple(
+                1 if ctx.known(size == 1) else size_from_values(ctx, axes, high=dims.maximum(size, 1))
+                for size in x.shape
+            )
+        return tuple(size_from_values(ctx, axes) for _ in range(x.rank - count)) if isinstance(count, int) else None
+
+
+def _given_axes(ctx: Context, axes: Operand | None) -> tuple[int, ...] | None:
+    if axes is not None and axes.has_rank:
+        require_rank(ctx, axes, 0, 1)
+    return () if axes is None or (axes.has_rank and ctx.known(axes.size == 0)) else int_values(ctx, axes)
+
+
+@register_op("ReduceSum")
+class ReduceSum(Reduction):
+    """The sum over the axes; 0 of no elements."""
+
+    carries = INTEGERS
+
+    def combine(self, elements: Sequence[Element]) -> Element:
+        return sum(elements)
+
+
+@register_op("ReduceProd")
+class ReduceProd(Reduction):
+    """The product over the axes; 1 of no elements."""
+
+    carries = INTEGERS
+
+    def combine(self, elements: Sequence[Element]) -> Element:
+        return functools.reduce(arithmetic.multiply, elements)
+
+
+class _Extremum(Reduction):
+    dtypes = {"x": ALL, "axes": INDICES}
+    carries = NUMBERS
+
+
+@register_op("ReduceMin")
+class ReduceMin(_Extremum):
+    """The least element over the axes; the dtype's highest value of no elements. NaN wins."""
+
+    def combine(self, elements: Sequence[Element]) -> Element:
+        return arithmetic.linear(dims.minimum, *elements)
+
+
+@register_op("ReduceMax")
+class ReduceMax(_Extremum):
+    """The greatest element over the axes; the dtype's lowest value of no elements. NaN wins."""
+
+    def combine(self, elements: Sequence[Element]) -> Element:
+        return arithmetic.linear(dims.maximum, *elements)
+
+
+@register_op("ReduceMean")
+class ReduceMean(Reduction):
+    """The mean over the axes, truncated toward zero for integers. Of no elements it is NaN, or 0 for integers."""
+
+
+@register_op("ReduceL1")
+class ReduceL1(Reduction):
+    """The sum of |x| over the axes."""
+
+
+@register_op("ReduceL2")
+class ReduceL2(Reduction):
+    """The square root of the sum of squares over the axes."""
+
+
+@register_op("ReduceSumSquare")
+class ReduceSumSquare(Reduction):
+    """The sum of squares over the axes."""
+
+
+class _Logarithmic(Reduction):
+    dtypes = {"x": FLOATS, "axes": INDICES}
+
+
+@register_op("ReduceLogSum")
+class ReduceLogSum(_Logarithmic):
+    """The logarithm of the sum over the axes; -inf of no elements."""
+
+
+@register_op("ReduceLogSumExp")
+class ReduceLogSumExp(_Logarithmic):
+    """log(sum(exp(x))) over the axes, without overflow; -inf of no elements."""
