@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opgraph import ops
 from opgraph.backends.array.common import array_kernel, in_float32
-from opgraph.backends.array.sampling import Images, linear_taps
+from opgraph.backends.array.interpolation import Images, linear_taps
 from opgraph.backends.array.tiling import boxes, tiles
 from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
 from opgraph.dtypes import DType, accumulator

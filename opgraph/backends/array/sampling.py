@@ -1,74 +1,161 @@
-"""Reads images between their cells: the filters, and the gathering, that the resampling kernels share."""
+"""Operators that read an image at positions that are data: a grid, or regions of interest."""
 
 from __future__ import annotations
 
+import collections
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
-from opgraph.backends.device import Array, ArrayModule
-from opgraph.dtypes import FLOAT32, FLOAT64, HALVES, INT64, DType
+from opgraph import ops
+from opgraph.backends.array.common import array_kernel, in_float32
+from opgraph.backends.array.interpolation import Images, Tap, cubic_taps, linear_taps, working_dtype
+from opgraph.backends.array.tiling import tiles
+from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
+from opgraph.dtypes import INT64
+from opgraph.errors import KernelError
 
-Tap: TypeAlias = tuple[Array, Array]  # positions along one axis, which are whole numbers, and their weights
-
-
-def working_dtype(dtype: DType) -> DType:
-    """The narrowest float, from float32 up, in which to blend values of a dtype."""
-    return FLOAT32 if dtype == FLOAT32 or dtype in HALVES or dtype.itemsize <= 2 else FLOAT64
-
-
-def cubic_filter(xp: ArrayModule, distance: Array, a: float = -0.75) -> Array:
-    """Keys' cubic, at distances of 0 or more."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = a * (distance - 1) * xp.square(xp.minimum(distance, 2) - 2)
-    return xp.where(distance <= 1, near, far)
+_MOST_SAMPLES = 2**22  # in one bin of a region
 
 
-def linear_taps(xp: ArrayModule, position: Array) -> list[Tap]:
-    low = xp.floor(position)
-    fraction = position - low
-    return [(low, 1 - fraction), (low + 1, fraction)]
+@array_kernel("GridSample")
+def grid_sample(xp: ArrayModule, op: ops.GridSample, x: Array, grid: Array) -> Array:
+    (batch, channels, *lengths), count = x.shape, math.prod(grid.shape[1:-1])
+    dtype = x.dtype if op.mode == "nearest" else working_dtype(x.dtype)
+    images, numbers = Images(xp, x, dtype), xp.arange(batch)[:, None]
+    precision = working_dtype(grid.dtype) if op.mode == "nearest" else max(dtype, working_dtype(grid.dtype))
+    points = grid.astype(precision, copy=False).reshape(batch, count, len(lengths))
+    y = xp.empty((batch, channels, count), x.dtype)
+    for some, box in tiles(xp, (batch, count), 2 * channels + 8 * len(lengths)):
+        taps = [_grid_taps(xp, op, points[some, box, -1 - axis], length) for axis, length in enumerate(lengths)]
+        if op.mode == "nearest":
+            samples = images.read(numbers[some], [cell for ((cell, _),) in taps])
+        else:
+            samples = images.blend(numbers[some], taps)
+        y[some, :, box] = samples.swapaxes(1, 2).astype(x.dtype, copy=False)
+    return y.reshape(batch, channels, *grid.shape[1:-1])
 
 
-def cubic_taps(xp: ArrayModule, position: Array) -> list[Tap]:
-    low = xp.floor(position)
-    return [(low + step, cubic_filter(xp, xp.abs(position - low - step))) for step in (-1, 0, 1, 2)]
+def _grid_taps(xp: ArrayModule, op: ops.GridSample, coordinate: Array, length: int) -> list[Tap]:
+    position = (coordinate + 1) / 2 * (length - 1) if op.align_corners else ((coordinate + 1) * length - 1) / 2
+    if op.padding_mode != "reflection":  # nothing changes farther out, and an infinity would spoil the weights
+        position = xp.clip(position, -2, length + 1)
+    taps = [(xp.rint(position), None)] if op.mode == "nearest" else _TAPS[op.mode](xp, position)
+    if op.padding_mode == "border":
+        return [(xp.clip(cell, 0, length - 1), weight) for cell, weight in taps]
+    if op.padding_mode == "reflection":  # about the middle of the outer cells, or about their far edges
+        period = max(2 * length - 2, 1) if op.align_corners else 2 * length
+        turn = period if op.align_corners else period - 1
+        return [(xp.minimum(cell % period, turn - cell % period), weight) for cell, weight in taps]
+    return taps
 
 
-class Images:
-    """A batch, [N, C, *lengths], laid out so that reading a position gives all its channels, or zeros outside."""
+_TAPS = {"linear": linear_taps, "cubic": cubic_taps}
 
-    def __init__(self, xp: ArrayModule, x: Array, dtype: DType) -> None:
-        self.xp, self.lengths = xp, x.shape[2:]
-        # One more cell on each axis holds the zeros. A weight of 0 would not do: it turns an infinity into NaN.
-        cells = xp.zeros((x.shape[0], *(length + 1 for length in self.lengths), x.shape[1]), dtype)
-        cells[(slice(None), *map(slice, self.lengths))] = xp.moveaxis(x, 1, -1)
-        self._rows = cells.reshape(math.prod(cells.shape[:-1]), x.shape[1])
 
-    def read(self, image: Array, positions: Sequence[Array]) -> Array:
-        """The cells at whole positions, one array for each axis, which broadcast with the images' numbers."""
-        return self._gather(image, [self._index(position, axis) for axis, position in enumerate(positions)])
+@array_kernel("AffineGrid")
+@in_float32
+def affine_grid(xp: ArrayModule, op: ops.AffineGrid, theta: Array, size: HostArray) -> Array:
+    lengths = size.tolist()[2:]
+    columns = theta.reshape(len(theta), *[1] * len(lengths), *theta.shape[1:])
+    grid = columns[..., -1]
+    for column, length in enumerate(reversed(lengths)):
+        doubled = xp.arange(1 - length, length, 2, dtype=theta.dtype)  # twice each cell's distance from the middle
+        if not op.align_corners:
+            coordinate = doubled / length
+        else:
+            coordinate = doubled / (length - 1) if length > 1 else doubled - 1
+        grid = grid + columns[..., column] * coordinate.reshape(length, *[1] * (column + 1))
+    return grid
 
-    def terms(self, image: Array, taps: Sequence[Sequence[Tap]]) -> Iterator[Array]:
-        """The weighted cells, for each way to pick one tap on every axis."""
-        indexed = [[(self._index(at, axis), weight) for at, weight in each] for axis, each in enumerate(taps)]
-        for corner in itertools.product(*indexed):
-            indices, weights = zip(*corner)
-            term = self._gather(image, indices)
-            term *= functools.reduce(operator.mul, weights)[..., None]
-            yield term
 
-    def blend(self, image: Array, taps: Sequence[Sequence[Tap]]) -> Array:
-        return functools.reduce(operator.iadd, self.terms(image, taps))
+@array_kernel("RoiAlign")
+@in_float32
+def roi_align(
+    xp: ArrayModule, op: ops.RoiAlign, x: Array, rois: Array, batch_indices: Array, *, stream: Stream
+) -> Array:
+    bins, shifted = (op.output_height, op.output_width), op.coordinate_transformation_mode == "half_pixel"
+    images, numbers = Images(xp, x, x.dtype), _image_numbers(xp, stream, batch_indices, len(x))
+    corners = rois * op.spatial_scale - 0.5 * shifted
+    starts = [corners[:, 1], corners[:, 0]]
+    extents = [corners[:, 3] - starts[0], corners[:, 2] - starts[1]]
+    steps = [(extent if shifted else xp.maximum(extent, 1)) / count for extent, count in zip(extents, bins)]
 
-    def _index(self, position: Array, axis: int) -> Array:
-        length = self.lengths[axis]
-        return self.xp.where((position >= 0) & (position < length), position, length).astype(INT64)
+    def taps(axis: int, regions: Array, box: slice, samples: int) -> list[Tap]:
+        length, step = x.shape[2 + axis], steps[axis][regions][:, None]
+        edges = starts[axis][regions][:, None] + xp.arange(bins[axis], dtype=x.dtype)[box] * step
+        position = _spread(edges + (xp.arange(samples, dtype=x.dtype)[:, None, None] + 0.5) * step / samples, axis)
+        near = (position >= -1) & (position <= length)  # within a cell of the image, its edge is read
+        return linear_taps(xp, xp.where(near, xp.clip(position, 0, length - 1), -2))
 
-    def _gather(self, row: Array, indices: Sequence[Array]) -> Array:
-        for length, index in zip(self.lengths, indices):
-            row = row * (length + 1) + index
-        return self.xp.take(self._rows, row, axis=0)
+    y = xp.zeros((len(rois), *bins, x.shape[1]), x.dtype)
+    counts = (op.sampling_ratio,) * 2 if op.sampling_ratio else xp.ceil(xp.stack(steps, axis=1))
+    for regions, boxes, samples in _region_tiles(xp, y.shape, counts):
+        reads = [taps(axis, regions, boxes[axis], samples[axis]) for axis in range(2)]
+        terms = images.terms(numbers[regions][:, None, None], reads)
+        if op.mode == "avg":
+            y[regions, *boxes] = functools.reduce(xp.add, terms).mean(axis=(0, 1))
+        else:  # over the weighted corners, as ONNX's test cases have it
+            y[regions, *boxes] = functools.reduce(xp.maximum, terms).max(axis=(0, 1))
+    return xp.moveaxis(y, -1, 1)
+
+
+@array_kernel("MaxRoiPool")
+@in_float32
+def max_roi_pool(xp: ArrayModule, op: ops.MaxRoiPool, x: Array, rois: Array, *, stream: Stream) -> Array:
+    images, numbers = Images(xp, x, x.dtype), _image_numbers(xp, stream, rois[:, 0], len(x))
+    scaled = rois[:, 1:] * op.spatial_scale
+    corners = xp.trunc(scaled + xp.copysign(0.5, scaled))
+    firsts, stops = [], []
+    for bins, length, column in zip(op.pooled_shape, x.shape[2:], (1, 0)):
+        start, end = corners[:, column, None], corners[:, column + 2, None]
+        edges = xp.arange(bins + 1, dtype=x.dtype) * (xp.maximum(end - start + 1, 1) / bins)
+        firsts.append(xp.clip(xp.floor(edges[:, :-1]) + start, 0, length))
+        stops.append(xp.clip(xp.ceil(edges[:, 1:]) + start, 0, length))
+
+    def cells(axis: int, regions: Array, box: slice, samples: int) -> Array:
+        """A short bin repeats its last cell, and an empty one reads outside the image."""
+        first, stop = firsts[axis][regions][:, box], stops[axis][regions][:, box]
+        cell = xp.minimum(first + xp.arange(samples, dtype=x.dtype)[:, None, None], stop - 1)
+        return _spread(xp.where(first < stop, cell, -1), axis)
+
+    y = xp.zeros((len(rois), *op.pooled_shape, x.shape[1]), x.dtype)
+    counts = xp.stack([(stop - first).max(axis=1) for first, stop in zip(firsts, stops)], axis=1)
+    for regions, boxes, samples in _region_tiles(xp, y.shape, counts):
+        reads = [cells(axis, regions, boxes[axis], samples[axis]) for axis in range(2)]
+        y[regions, *boxes] = images.read(numbers[regions][:, None, None], reads).max(axis=(0, 1))
+    return xp.moveaxis(y, -1, 1)
+
+
+def _image_numbers(xp: ArrayModule, stream: Stream, numbers: Array, batch: int) -> Array:
+    valid = (numbers >= 0) & (numbers < batch)
+    stream.fail_if(~valid, f"a region's image must be in [0, {batch - 1}]", numbers)
+    return xp.where(valid, numbers, 0).astype(INT64)
+
+
+def _spread(positions: Array, axis: int) -> Array:
+    """One axis's [samples, regions, bins], to broadcast as [samples, samples, regions, bins, bins]."""
+    return positions[:, None, :, :, None] if axis == 0 else positions[None, :, :, None, :]
+
+
+def _region_tiles(
+    xp: ArrayModule, shape: Sequence[int], counts: tuple[int, ...] | Array
+) -> Iterator[tuple[Array, list[slice], list[int]]]:
+    """Tiles of [regions, bins, bins, C] whose bins have the same number of samples on each axis, and that number.
+
+    `counts` is one pair for all regions, or a pair for each. The latter size the work, so the host reads them.
+    """
+    if isinstance(counts, tuple):
+        groups = {counts: xp.arange(shape[0])}
+    else:
+        members = collections.defaultdict(list)
+        for region, pair in enumerate(counts.tolist()):
+            members[tuple(pair)].append(region)
+        groups = {pair: xp.asarray(regions) for pair, regions in members.items()}
+    for (rows, columns), regions in groups.items():
+        if rows <= 0 or columns <= 0:
+            continue
+        if not rows * columns <= _MOST_SAMPLES:
+            raise KernelError(f"a bin of a region needs {rows} by {columns} samples; the limit is {_MOST_SAMPLES}")
+        for some, *boxes in tiles(xp, (len(regions), *shape[1:3]), int(rows * columns) * (3 * shape[3] + 4)):
+            yield regions[some], boxes, [int(rows), int(columns)]

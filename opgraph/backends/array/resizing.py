@@ -1,0 +1,152 @@
+"""Resize, one axis at a time: every mode is separable."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+import attrs
+
+from opgraph import dtypes, ops
+from opgraph.backends.array.common import along, array_kernel
+from opgraph.backends.array.interpolation import cubic_filter, cubic_taps, linear_taps, working_dtype
+from opgraph.backends.device import Array, ArrayModule, HostArray
+from opgraph.dtypes import FLOAT32, FLOAT64, INT64, DType
+
+_FLOAT32_POSITIONS = 2**22  # past this, float32 cannot place a point between two cells
+
+
+@attrs.frozen
+class _Axis:
+    number: int
+    length: int
+    size: int  # in the output
+    scale: float
+    start: float
+    end: float
+
+    @property
+    def is_unchanged(self) -> bool:
+        return (self.size, self.scale, self.start, self.end) == (self.length, 1, 0, 1)
+
+
+@array_kernel("Resize")
+def resize(
+    xp: ArrayModule,
+    op: ops.Resize,
+    x: Array,
+    roi: HostArray | None,
+    scales: HostArray | None,
+    sizes: HostArray | None,
+    *,
+    out: Array,
+) -> None:
+    axes = [axis for axis in _axes(op, x.shape, out.shape, roi, scales, sizes) if not axis.is_unchanged]
+    # Shrink first, and take single elements from the last axis while the tensor is small.
+    axes.sort(key=lambda axis: (axis.size > axis.length, -axis.number if axis.size > axis.length else axis.number))
+    blends = op.mode != "nearest" and axes
+    y = x.astype(working_dtype(x.dtype), copy=False) if blends else x
+    outside = []
+    for axis in axes:
+        # Float32 positions pick the same nearest cells as the runtimes that models are made with.
+        wide = (blends and y.dtype == FLOAT64) or max(axis.size, axis.length) > _FLOAT32_POSITIONS
+        position = _positions(xp, op, axis, FLOAT64 if wide else FLOAT32)
+        if op.crops:
+            inside = (position >= 0) & (position <= axis.length - 1)
+            position = xp.where(inside, position, 0)
+            outside.append(~inside.reshape(-1, *[1] * (x.ndim - 1 - axis.number)))
+        y = (_blend if blends else _nearest)(xp, op, y, axis, position)
+    if outside:
+        fill = xp.full((), op.extrapolation_value, FLOAT64)
+        y = xp.where(functools.reduce(operator.or_, outside), _narrowed(xp, fill, y.dtype), y)
+    out[...] = _narrowed(xp, y, out.dtype)
+
+
+def _axes(
+    op: ops.Resize,
+    shape: tuple[int, ...],
+    resized: tuple[int, ...],
+    roi: HostArray | None,
+    scales: HostArray | None,
+    sizes: HostArray | None,
+) -> list[_Axis]:
+    numbers = [axis % len(shape) for axis in op.axes or range(len(shape))]
+    count, lengths, results = len(numbers), [shape[i] for i in numbers], [resized[i] for i in numbers]
+    if scales is not None and scales.size:
+        factors = scales.tolist()
+    elif sizes is not None and op.keep_aspect_ratio_policy != "stretch":
+        factors = [float(op.common_scale(lengths, sizes.tolist()))] * count
+    else:
+        factors = [size / length for size, length in zip(results, lengths)]
+    bounds = roi.ravel().tolist() if op.crops and roi is not None and roi.size else [0] * count + [1] * count
+    return list(map(_Axis, numbers, lengths, results, factors, bounds, bounds[count:]))
+
+
+def _positions(xp: ArrayModule, op: ops.Resize, axis: _Axis, dtype: DType) -> Array:
+    """Where in the input each cell of the output lies."""
+    cell, last = xp.arange(axis.size, dtype=dtype), axis.length - 1
+    match op.coordinate_transformation_mode:
+        case "asymmetric":
+            return cell / axis.scale
+        case "align_corners":
+            return cell * last / max(axis.size - 1, 1)
+        case "tf_half_pixel_for_nn":
+            return (cell + 0.5) / axis.scale
+        case "tf_crop_and_resize" if axis.size == 1:
+            return cell + (axis.start + axis.end) / 2 * last
+        case "tf_crop_and_resize":  # in float64, so that rounding does not push the far end outside
+            share = cell.astype(FLOAT64) / (axis.size - 1)
+            return ((axis.start * (1 - share) + axis.end * share) * last).astype(dtype)
+        case "pytorch_half_pixel" if axis.size == 1:
+            return cell
+        case "half_pixel_symmetric":
+            return (axis.length / 2 - 0.5 + (cell.astype(FLOAT64) + 0.5 - axis.size / 2) / axis.scale).astype(dtype)
+    return (cell + 0.5) / axis.scale - 0.5
+
+
+def _nearest(xp: ArrayModule, op: ops.Resize, x: Array, axis: _Axis, position: Array) -> Array:
+    if op.nearest_mode == "round_prefer_floor":
+        position = xp.ceil(position - 0.5)
+    elif op.nearest_mode == "round_prefer_ceil":
+        position = xp.floor(position + 0.5)
+    else:
+        position = getattr(xp, op.nearest_mode)(position)
+    return _take(xp, x, axis, position)
+
+
+def _blend(xp: ArrayModule, op: ops.Resize, x: Array, axis: _Axis, position: Array) -> Array:
+    stretched = op.antialias and axis.scale < 1
+    if stretched:
+        reach = math.ceil((1 if op.mode == "linear" else 2) / axis.scale)
+        cells = xp.floor(position) + xp.arange(1 - reach, reach + 1, dtype=position.dtype)[:, None]
+        distance = xp.abs(cells - position) * axis.scale
+        weights = xp.maximum(1 - distance, 0) if op.mode == "linear" else cubic_filter(xp, distance, op.cubic_coeff_a)
+    else:
+        if op.mode == "linear":
+            taps = linear_taps(xp, xp.clip(position, 0, axis.length - 1))
+        else:
+            taps = cubic_taps(xp, position, op.cubic_coeff_a)
+        cells, weights = map(xp.stack, zip(*taps))
+    if op.exclude_outside:
+        weights = xp.where((cells >= 0) & (cells < axis.length), weights, 0)
+    if op.exclude_outside or stretched:
+        weights = weights / weights.sum(axis=0)
+    terms = _take(xp, x, axis, cells)  # the axis has become [taps, size]
+    terms *= weights.astype(x.dtype, copy=False).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis.number))
+    if len(weights) == 2:  # much quicker than a reduction over so short an axis
+        return terms[along(axis.number, 0)] + terms[along(axis.number, 1)]
+    return terms.sum(axis=axis.number)
+
+
+def _take(xp: ArrayModule, x: Array, axis: _Axis, cells: Array) -> Array:
+    """The edges repeat outward."""
+    return xp.take(x, xp.clip(cells, 0, axis.length - 1).astype(INT64), axis=axis.number)
+
+
+def _narrowed(xp: ArrayModule, y: Array, dtype: DType) -> Array:
+    """Floats become integers by rounding, and stop at the dtype's limits."""
+    if y.dtype != dtype and dtype in dtypes.INTEGERS:
+        low, high = dtypes.limits(dtype)
+        y = xp.clip(xp.rint(y), float(low), float(high) if float(high) == high else math.nextafter(high, 0))
+    return y.astype(dtype, copy=False)
