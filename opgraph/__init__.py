@@ -1,5 +1,8 @@
 """An operator registry and graph IR with symbolic shape inference, and an executor for NumPy and CuPy."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from opgraph import _wiring, dims, dtypes, ops, registry  # noqa: F401
 from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
@@ -10,15 +13,30 @@ from opgraph.errors import (
     GraphError,
     InferenceError,
     KernelError,
+    ModelError,
     OpGraphError,
     RegistryError,
     RequirementError,
     SpecError,
     UndecidedError,
+    UnsupportedError,
 )
 from opgraph.executor import Executable, compile
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.ir import Requirement, TensorType
+
+if TYPE_CHECKING:
+    from opgraph import onnx as onnx
+    from opgraph.onnx import load
+else:
+
+    def __getattr__(name):
+        """Importing ONNX is slow, so it waits until it is used."""
+        if name not in ("onnx", "load"):
+            raise AttributeError(f"module 'opgraph' has no attribute {name!r}")
+        module = importlib.import_module("opgraph.onnx")
+        return module if name == "onnx" else getattr(module, name)
+
 
 __all__ = [
     "Context",
@@ -31,6 +49,7 @@ __all__ = [
     "InferenceError",
     "KernelError",
     "KernelMod",
+    "ModelError",
     "OpGraphError",
     "Operand",
     "Primitive",
@@ -41,10 +60,12 @@ __all__ = [
     "TensorInfo",
     "TensorType",
     "UndecidedError",
+    "UnsupportedError",
     "Value",
     "compile",
     "dims",
     "dtypes",
+    "load",
     "ops",
     "register_kernel",
     "register_op",

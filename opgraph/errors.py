@@ -46,6 +46,14 @@ class DeviceError(OpGraphError):
     """A device is unknown or cannot be used."""
 
 
+class ModelError(OpGraphError):
+    """A model file cannot be read, or is malformed."""
+
+
+class UnsupportedError(ModelError):
+    """A model is valid ONNX, but needs an operator, a type or an opset that opgraph lacks."""
+
+
 class SpecError(OpGraphError):
     """A spec file is malformed, or one of its cases fails."""
 

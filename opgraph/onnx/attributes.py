@@ -1,0 +1,53 @@
+"""The values of ONNX's attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto
+
+from opgraph.errors import ModelError, UnsupportedError
+from opgraph.onnx.tensors import HostArray, TensorReader
+
+_PLAIN: dict[int, Callable[[AttributeProto], Any]] = {
+    AttributeProto.INT: lambda a: a.i,
+    AttributeProto.INTS: lambda a: tuple(a.ints[:]),
+    AttributeProto.FLOAT: lambda a: a.f,
+    AttributeProto.FLOATS: lambda a: tuple(a.floats[:]),
+    AttributeProto.STRING: lambda a: a.s.decode(errors="replace"),
+    AttributeProto.STRINGS: lambda a: tuple(s.decode(errors="replace") for s in a.strings),
+    AttributeProto.GRAPH: lambda a: a.g,
+}
+_CONSTANT_DTYPES = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}
+
+
+def attribute_value(attribute: AttributeProto, tensors: TensorReader, owner: str) -> Any:
+    """Lists are tuples, strings are str, and tensors are arrays. A graph stays a GraphProto."""
+    kind = attribute.type
+    if kind in _PLAIN:
+        return _PLAIN[kind](attribute)
+    if kind == AttributeProto.TENSOR:
+        return tensors.read(attribute.t, owner)
+    if kind == AttributeProto.SPARSE_TENSOR:
+        return tensors.read(attribute.sparse_tensor, owner)
+    if kind == AttributeProto.TENSORS:
+        return tuple(tensors.read(tensor, owner) for tensor in attribute.tensors)
+    what = AttributeProto.AttributeType.Name(kind).lower()
+    raise UnsupportedError(f"its attribute {attribute.name!r} is of the kind {what}, which is not supported")
+
+
+def constant_value(attributes: Mapping[str, AttributeProto], tensors: TensorReader, name: str) -> HostArray:
+    """The output of a Constant node."""
+    if len(attributes) != 1:
+        raise ModelError(f"Constant {name!r} must have one attribute, not {len(attributes)}")
+    [(key, attribute)] = attributes.items()
+    if key in ("value_string", "value_strings"):
+        raise UnsupportedError("the dtype string is not supported")
+    value = attribute_value(attribute, tensors, name)
+    if isinstance(value, np.ndarray):
+        return value
+    if key not in _CONSTANT_DTYPES or np.asarray(value).dtype.kind not in "if":
+        raise ModelError(f"Constant {name!r}: its attribute {key!r} holds no tensor")
+    return np.array(value, _CONSTANT_DTYPES[key])

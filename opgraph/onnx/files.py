@@ -1,0 +1,105 @@
+"""Turns a path, bytes or text into a ModelProto, or says why it is none."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from opgraph.errors import ModelError, printable
+from opgraph.onnx.limits import MAX_NESTING
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_MAX_BYTES = 2**31  # of a protobuf message
+_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+_TEXT_HEADER = re.compile(rb"(\s|#[^\n]*\n)*+<\s*(ir_version|opset_import|producer_\w+|domain|model_version)\s*:")
+_OTHER_FORMATS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
+    rb"(/annex/objects/|[./]*\.git/annex/)": "a git-annex pointer, not the model itself; fetch that with `git annex get`",
+    rb"PK\x03\x04": "not an ONNX model but a zip archive, such as a PyTorch checkpoint; unpack it or export it to ONNX",
+    rb"\x80[\x02-\x05]": "not an ONNX model but a Python pickle; export it to ONNX",
+    rb"\x1f\x8b": "not an ONNX model but a gzip file; unpack it",
+    rb"\x89HDF": "not an ONNX model but an HDF5 file; export it to ONNX",
+    rb"(?s).{4}ORTM": "not an ONNX model but onnxruntime's own format; use the .onnx file that it was made from",
+    rb"(?i)\s*<(!doctype|html)": "not an ONNX model but a web page; the download may have failed",
+}
+
+
+def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, with its external data unread, and its path if it has one."""
+    if isinstance(source, onnx.ModelProto):
+        return _complete(source, "the model"), None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), "the data"), None
+    if isinstance(source, str) and "=>" in source and "{" in source and not os.path.exists(source):
+        return _parse(source.encode(errors="replace"), "the text", is_text=True), None
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"a model is a path, bytes, ONNX's text syntax or an onnx.ModelProto, not {source!r:.80}")
+    path = Path(source)
+    label = repr(str(path))
+    return _parse(_read_file(path, label), label, is_text=path.suffix in _TEXT_SUFFIXES), path
+
+
+def _read_file(path: Path, label: str) -> bytes:
+    try:
+        if path.is_dir():
+            inside = ", ".join(repr(found.name) for found in sorted(path.glob("*.onnx"))[:5])
+            raise ModelError(f"{label} is a directory, not a model" + (f"; it holds {inside}" if inside else ""))
+        if path.is_char_device() or path.stat().st_size > _MAX_BYTES:
+            raise ModelError(
+                f"{label} is not an ONNX model: those are files of at most 2 GB, with external data beside"
+            )
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise ModelError(f"{label} does not exist") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {label}: {getattr(error, 'strerror', error)}") from None
+
+
+def _parse(data: bytes, label: str, is_text: bool = False) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{label} is empty")
+    for start, what in _OTHER_FORMATS.items():
+        if re.match(start, data):
+            raise ModelError(f"{label} is {what}")
+    if is_text or _TEXT_HEADER.match(data):
+        return _complete(_parse_text(data, label), label)
+    try:
+        return _complete(onnx.ModelProto.FromString(data), label)
+    except DecodeError as error:
+        if re.search("depth|recursion", str(error), re.IGNORECASE):
+            raise ModelError(f"{label} is nested too deeply") from None
+        if re.match(rb"\x08[\x01-\x1f]", data):  # a model starts with its IR version
+            raise ModelError(
+                f"{label} is truncated or corrupt: it starts as an ONNX model but does not parse"
+            ) from None
+        raise ModelError(f"{label} is not an ONNX model") from None
+
+
+def _parse_text(data: bytes, label: str) -> onnx.ModelProto:
+    # The parser recurses in C++, where too many brackets would overflow the stack.
+    brackets = re.findall(rb"[{}()]", re.sub(rb'"(?:[^"\\]|\\.)*+"|#[^\n]*', b"", data))
+    if max(itertools.accumulate(1 if bracket in b"{(" else -1 for bracket in brackets), default=0) > MAX_NESTING:
+        raise ModelError(f"{label} is nested too deeply: the limit is {MAX_NESTING} levels")
+    try:
+        return onnx.parser.parse_model(data.decode())
+    except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise ModelError(f"{label} is not valid ONNX text: {printable(cause[:600])}") from None
+
+
+def _complete(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
+    """Protobuf accepts a file that is cut between two fields, and much that was never a model."""
+    if not model.HasField("graph"):
+        cause = "is truncated or incomplete" if 0 < model.ir_version < 32 else "is not an ONNX model"
+        raise ModelError(f"{label} {cause}: it has no graph")
+    if not model.opset_import:
+        raise ModelError(f"{label} is truncated or incomplete: it names no opset")
+    return model

@@ -1,0 +1,115 @@
+"""Finds the function that a node calls: one of the model's own, or ONNX's body for a standard operator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs
+
+from opgraph import dtypes
+from opgraph.errors import ModelError, UnsupportedError
+from opgraph.ir import Tensor
+from opgraph.onnx.limits import MAX_INLINED_NODES
+from opgraph.onnx.naming import NEWEST_OPSET, OLDEST_OPSET, OWN_DOMAIN, OWN_VERSION, plain_domain
+from opgraph.onnx.steps import Step, check_nesting, subgraphs
+
+_Key: TypeAlias = tuple[str, str, str]  # domain, name, overload
+
+_CODES = {dtype: code for code, dtype in dtypes.ONNX_CODES.items()}
+
+
+def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {plain_domain(entry.domain): entry.version for entry in imports}
+    for domain, newest in {"": NEWEST_OPSET, OWN_DOMAIN: OWN_VERSION}.items():
+        if opsets.get(domain, 0) > newest:
+            raise UnsupportedError(
+                f"the model uses opset {opsets[domain]} of {domain or 'ONNX'}, and the newest supported is {newest}"
+            )
+    return opsets
+
+
+def schema_of(domain: str, op_type: str, version: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op_type, version, domain)
+    except (defs.SchemaError, TypeError):
+        return None
+
+
+def changed_by_oldest_opset(op_type: str, version: int) -> bool:
+    """Whether a standard operator meant something else in this opset than in the oldest one that is supported."""
+    schema = schema_of("", op_type, OLDEST_OPSET) if version < OLDEST_OPSET else None
+    return schema is not None and schema.since_version > version
+
+
+class ModelFunctions:
+    """A model's own functions. Recursion and runaway expansion are refused before anything is inlined."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._functions = {(plain_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[_Key, int] = {}
+        if self._functions and (size := self._count(model.graph.node, [], 0)) > MAX_INLINED_NODES:
+            raise ModelError(f"the model's functions expand to {size:,} nodes, past the limit of {MAX_INLINED_NODES:,}")
+
+    def called_by(self, step: Step) -> FunctionProto | None:
+        return self._functions.get((step.domain, step.op_type, step.proto.overload))
+
+    def _count(self, nodes: Iterable[NodeProto], callers: list[_Key], depth: int) -> int:
+        check_nesting(depth)
+        total = 0
+        for node in nodes:
+            key = plain_domain(node.domain), node.op_type, node.overload
+            if key in callers:
+                chain = " calls ".join(repr(name) for _, name, _ in [*callers[callers.index(key) :], key])
+                raise ModelError(f"the model's functions are recursive: {chain}")
+            if key in self._functions and key not in self._sizes:
+                self._sizes[key] = self._count(self._functions[key].node, [*callers, key], depth + 1)
+            total += 1 + self._sizes.get(key, 0)
+            total += sum(self._count(g.node, callers, depth + 1) for a in node.attribute for g in subgraphs(a))
+        return total
+
+
+def standard_body(
+    step: Step, opsets: Mapping[str, int], attributes: Mapping[str, AttributeProto], inputs: Sequence[Tensor | None]
+) -> FunctionProto | None:
+    """ONNX's definition of an operator by others, with the schema's defaults as the function's own."""
+    version = opsets.get(step.domain, 1)
+    schema = schema_of(step.domain, step.op_type, version)
+    if schema is None:
+        return None
+    if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+        node = NodeProto(op_type=step.op_type, domain=step.domain, input=step.inputs, output=step.outputs)
+        for name, attribute in attributes.items():
+            node.attribute.append(attribute)
+            node.attribute[-1].name = name
+        types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                _nearest(versions, version), node.SerializeToString(), types
+            )
+        except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError):
+            data = b""
+    elif versions := schema.function_opset_versions:  # type: ignore[attr-defined]
+        data = schema.get_function_with_opset_version(_nearest(versions, version))  # type: ignore[attr-defined]
+    else:
+        return None
+    body = FunctionProto.FromString(data)
+    if not body.node:
+        raise UnsupportedError("ONNX's definition of it does not cover these attributes and types")
+    for name, declared in schema.attributes.items():
+        if declared.default_value.type:
+            body.attribute_proto.append(declared.default_value)
+            body.attribute_proto[-1].name = name
+    return body
+
+
+def _nearest(versions: Sequence[int], version: int) -> int:
+    return max((v for v in versions if v <= version), default=min(versions))
+
+
+def _type_proto(tensor: Tensor | None) -> TypeProto:
+    if tensor is None:
+        return TypeProto()
+    shape = tensor.type.shape and [size if isinstance(size, int) else str(size) for size in tensor.type.shape]
+    return onnx.helper.make_tensor_type_proto(_CODES.get(tensor.type.dtype, 0), shape)

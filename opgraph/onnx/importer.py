@@ -1,0 +1,304 @@
+"""Adds ONNX's nodes to a graph: as registered operators, as inlined functions, or as foreign nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import attrs
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+
+from opgraph import dtypes, registry
+from opgraph.builder import Graph
+from opgraph.builder.draft import Draft
+from opgraph.dtypes import DType
+from opgraph.errors import InferenceError, ModelError, UnsupportedError
+from opgraph.infer.foreign import Foreign
+from opgraph.ir import Tensor, TensorType
+from opgraph.onnx.attributes import attribute_value, constant_value
+from opgraph.onnx.call import Call, Operators
+from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
+from opgraph.onnx.inputs import declared_dtype
+from opgraph.onnx.naming import OLDEST_OPSET, registered_name
+from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
+from opgraph.onnx.steps import Step, check_nesting, in_order, own_names, read_steps
+from opgraph.onnx.tensors import TensorReader
+
+_KEEP_SHAPE = ("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear")  # whatever the dtypes
+
+
+class Shared:
+    """What all scopes of one model have in common."""
+
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self.tensors, self.functions, self.operators = TensorReader(path), ModelFunctions(model), Operators()
+        self.node_names: set[str] = set()
+        self._routes: dict[tuple[str, str, int], tuple[str | None, Sequence[Adapter]]] = {}
+
+    def route(self, domain: str, op_type: str, version: int) -> tuple[str | None, Sequence[Adapter]]:
+        """The registered operator for a node, if there is one, and the adapters that lead to it."""
+        key = domain, op_type, version
+        if key not in self._routes:
+            if not domain and changed_by_oldest_opset(op_type, version):
+                raise UnsupportedError(f"its form in opset {version} is not supported; convert to opset {OLDEST_OPSET}")
+            name = registered_name(domain, op_type if domain else SUCCESSORS.get(op_type, op_type))
+            self._routes[key] = registry.find(name) and name, () if domain else adapters_for(op_type, version)
+        return self._routes[key]
+
+
+@attrs.define(eq=False)
+class Scope:
+    """The names of one graph, or of one call of a function."""
+
+    shared: Shared
+    draft: Draft
+    opsets: Mapping[str, int]
+    source: GraphProto | FunctionProto
+    values: dict[str, Tensor] = attrs.Factory(dict)
+    arguments: Mapping[str, AttributeProto] = attrs.Factory(dict)  # the attributes of the enclosing function's call
+    absent: Sequence[str] = ()  # the inputs that this call left out
+    prefix: str = ""
+    depth: int = 0
+    is_vague: bool = False  # captured values are declared with no rank
+    _declared: dict[str, int] | None = None
+
+    def add_initializers(self, graph: GraphProto) -> None:
+        for name, tensor in initializers(graph).items():
+            if name in self.values:
+                continue
+            try:
+                self.values[name] = self.draft.add_constant(self.shared.tensors.read(tensor, name), name)
+            except UnsupportedError:
+                key = "value" if isinstance(tensor, TensorProto) else "sparse_value"
+                self._add(*read_steps([onnx.helper.make_node("Constant", [], [name], **{key: tensor})]))
+
+    def add_nodes(self, nodes: Iterable[NodeProto]) -> None:
+        check_nesting(self.depth)
+        steps = read_steps(nodes, self.depth)
+        if not self.prefix:
+            self.draft.reserved.update([name for step in steps for name in step.outputs])
+        for step in in_order(steps, [*self.values, *self.absent]):
+            self._add(step)
+
+    def result(self, name: str) -> Tensor:
+        if name not in self.values:
+            raise ModelError(f"nothing in {self.source.name!r} defines its output {name!r}")
+        return self.values[name]
+
+    def _add(self, step: Step) -> None:
+        if not step.outputs:
+            raise ModelError(f"{step.label} has no outputs")
+        inputs = list(map(self.values.get, step.inputs))
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        names = [name and self._unused(self.prefix + name) for name in step.outputs] if self.prefix else step.outputs
+        attributes = self._attributes(step)
+        node = ""
+        try:
+            if step.op_type == "Constant" and not step.domain:
+                value = constant_value(attributes, self.shared.tensors, names[0])
+                results: Sequence[Tensor] = [self.draft.add_constant(value, names[0] or None)]
+            else:
+                node = self._node_name(step)
+                results = self._translate(step, node, inputs, attributes, names)
+        except UnsupportedError as error:
+            results = self._foreign(step, node or self._node_name(step), inputs, attributes, names, str(error))
+        except InferenceError as error:
+            if all(tensor is None or tensor.type.dtype is not dtypes.UNKNOWN for tensor in inputs):
+                raise
+            why = f"the dtype of an input is unknown ({error})"
+            results = self._foreign(step, node, inputs, attributes, names, why)
+        self.values.update(zip(step.outputs, results))
+        self.values.pop("", None)
+
+    def _attributes(self, step: Step) -> dict[str, AttributeProto]:
+        """By name. A reference is replaced by the call's attribute, or left out if the call has none."""
+        attributes = {}
+        for attribute in step.attributes:
+            if not (reference := attribute.ref_attr_name):
+                attributes[attribute.name] = attribute
+            elif reference in self.arguments:
+                attributes[attribute.name] = self.arguments[reference]
+        return attributes
+
+    def _translate(
+        self,
+        step: Step,
+        node: str,
+        inputs: list[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        names: Sequence[str],
+    ) -> Sequence[Tensor]:
+        version = self.opsets.get(step.domain, 1)
+        op, adapters = self.shared.route(step.domain, step.op_type, version)
+        # An operator that a user registered replaces the model's function, but a built-in does not.
+        function = None if op and step.domain else self.shared.functions.called_by(step)
+        if function is None and op is None:
+            function = standard_body(step, self.opsets, attributes, inputs)
+        if function is not None:
+            return self._named(self._inline(function, node, inputs, attributes, step.outputs), names, inputs)
+        if op is None:
+            raise UnsupportedError(_advice(step, version))
+        values = {key: attribute_value(attribute, self.shared.tensors, node) for key, attribute in attributes.items()}
+        call = Call(self.draft, self.shared.operators, node, op, list(inputs), values, names)
+        if graphs := {key: value for key, value in values.items() if isinstance(value, GraphProto)}:
+            call.inputs += [None] * (len(step.inputs) - len(inputs))
+            self._add_bodies(call, graphs, step.captures)
+        for adapter in adapters:
+            try:
+                results = adapter(call)
+            except (TypeError, ValueError, IndexError) as error:
+                raise ModelError(f"{step.label} is malformed for opset {version}: {error}") from error
+            if results is not None:
+                return self._named(results, names, inputs)
+        return call.add()
+
+    def _inline(
+        self,
+        function: FunctionProto,
+        node: str,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        outputs: Sequence[str],
+    ) -> list[Tensor | None]:
+        if len(inputs) > len(function.input) or any(outputs[len(function.output) :]):
+            counts = f"{len(function.input)} inputs and {len(function.output)} outputs"
+            raise ModelError(f"{function.name} {node!r}: the function has only {counts}")
+        values = {name: tensor for name, tensor in zip(function.input, inputs) if tensor is not None}
+        scope = Scope(
+            self.shared,
+            self.draft,
+            {**self.opsets, **read_opsets(function.opset_import)},
+            function,
+            values,
+            arguments={**{default.name: default for default in function.attribute_proto}, **attributes},
+            absent=[name for name in function.input if name not in values],
+            prefix=f"{node}/",
+            depth=self.depth + 1,
+            is_vague=self.is_vague,
+        )
+        scope.add_nodes(function.node)
+        return [scope.result(name) if wanted else None for name, wanted in zip(function.output, outputs)]
+
+    def _named(
+        self, results: Sequence[Tensor | None], names: Sequence[str], inputs: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        """Give a node's output names to the tensors that took its place. One that has a name gets a second."""
+        named, tensors = set(inputs), self.draft.tensors
+        for tensor, name in zip(results, names):
+            if tensor is not None and name:
+                if tensor not in named:
+                    del tensors[tensor.name]
+                    tensor.name = name
+                tensors[name] = tensor
+                named.add(tensor)
+        return results  # type: ignore[return-value]  # only an output with no name is None
+
+    def _foreign(
+        self,
+        step: Step,
+        node: str,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        names: Sequence[str],
+        why: str,
+    ) -> Sequence[Tensor]:
+        kept = [AttributeProto.FromString(attribute.SerializeToString()) for attribute in attributes.values()]
+        for attribute, key in zip(kept, attributes):
+            attribute.name = key
+        is_constant = step.op_type == "Constant" and not step.domain and "value" in attributes
+        op = Foreign(
+            domain=step.domain,
+            op_type=step.op_type,
+            version=self.opsets.get(step.domain, 1),
+            why=why,
+            attributes=kept,
+            slots=[tensor is not None for tensor in inputs],
+            output_dtypes=[self._declared_dtype(name) for name in step.outputs],
+            shape=attributes["value"].t.dims[:] if is_constant else None,
+            keeps_shape=not step.domain and step.op_type in _KEEP_SHAPE and any(inputs[:1]),
+        )
+        operands = [tensor for tensor in (*inputs, *map(self.values.get, step.captures)) if tensor is not None]
+        return self.draft.add_node(op, operands, node, names).outputs
+
+    def _declared_dtype(self, name: str) -> DType:
+        """The only use of value_info: its shapes are too often stale."""
+        if self._declared is None:
+            outputs = self.source.output if isinstance(self.source, GraphProto) else ()
+            self._declared = {v.name: v.type.tensor_type.elem_type for v in (*self.source.value_info, *outputs)}
+        return dtypes.ONNX_CODES.get(self._declared.get(name, 0), dtypes.UNKNOWN)
+
+    def _add_bodies(self, call: Call, graphs: Mapping[str, GraphProto], captures: Sequence[str]) -> None:
+        """Make each graph attribute a Graph, whose last inputs are the outer values that the node passes on."""
+        outer = {name: self.values[name] for name in captures if name in self.values}
+        for is_vague in (True,) if self.is_vague else (False, True):
+            captured = {name: tensor for name, tensor in outer.items() if is_vague or tensor.data is None}
+            try:
+                bodies = {key: self._body(g, call, outer, captured, is_vague) for key, g in graphs.items()}
+                break
+            except InferenceError:  # it may be a branch that never runs for these types; the operator's rule decides
+                if is_vague:
+                    raise
+        call.attributes |= bodies | ({"captured": len(captured)} if captured else {})
+        call.inputs += captured.values()
+
+    def _body(
+        self, graph: GraphProto, call: Call, outer: Mapping[str, Tensor], captured: Container[str], is_vague: bool
+    ) -> Graph:
+        body, own = Graph(), own_names(graph)
+        draft = body.draft
+        draft.reserved.update(own, outer)
+        scope = attrs.evolve(self, draft=draft, source=graph, values={}, prefix="", depth=self.depth + 1, declared=None)
+        scope.is_vague, scope.absent = is_vague, [name for name in self.absent if name not in own]
+        for value, type in zip(graph.input, _formal_types(graph, call)):
+            scope.values[value.name] = draft.add_input(value.name, type.dtype, type.shape)
+        for name, tensor in outer.items():
+            local = draft.unused_name(name) if name in own else name  # only another branch reads the outer one
+            if name in captured:
+                scope.values[local] = draft.add_input(local, tensor.type.dtype, None if is_vague else tensor.type.shape)
+            elif tensor.data is not None:
+                scope.values[local] = draft.add_constant(tensor.data, local)
+        scope.add_initializers(graph)
+        scope.add_nodes(graph.node)
+        for value in graph.output:
+            name = draft.unused_name(value.name) if value.name in draft.outputs else value.name
+            draft.outputs[name] = scope.result(value.name)
+        return body
+
+    def _node_name(self, step: Step) -> str:
+        taken, given = self.shared.node_names, step.proto.name
+        name = self.prefix + given
+        while not given or name in taken:
+            name = given = self.draft.unused_name(self.prefix + (step.proto.name or step.op_type))
+        taken.add(name)
+        return name
+
+    def _unused(self, name: str) -> str:
+        return self.draft.unused_name(name) if name in self.draft.tensors or name in self.draft.reserved else name
+
+
+def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    return {**{t.name: t for t in graph.initializer}, **{t.values.name: t for t in graph.sparse_initializer}}
+
+
+def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:
+    """The operands' dtypes, since a body need not declare any. Shapes may change from one trip to the next."""
+    if call.op == "Loop":
+        types = [TensorType(dtypes.INT64, ()), TensorType(dtypes.BOOL, None)]
+        types += [TensorType(call.input(index).type.dtype, None) for index in range(2, len(call.inputs))]
+    elif call.op == "Scan":
+        operands = [tensor for tensor in call.inputs if tensor is not None]
+        types = [TensorType(tensor.type.dtype, None) for tensor in operands[-len(graph.input) :]]
+    else:
+        types = [TensorType(declared_dtype(value), None) for value in graph.input]
+    if len(types) != len(graph.input):
+        raise ModelError(f"{call.op} {call.node!r}: its body must have {len(types)} inputs, not {len(graph.input)}")
+    return types
+
+
+def _advice(step: Step, version: int) -> str:
+    if schema_of(step.domain, step.op_type, version) and step.op_type.startswith(("Sequence", "Optional")):
+        return "sequences and optionals are not supported"
+    name = registered_name(step.domain, step.op_type)
+    return f"no such operator is registered; define it with @og.register_op({name!r}) and a kernel, then load again"

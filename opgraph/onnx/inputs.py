@@ -1,0 +1,135 @@
+"""The types of a model's inputs: what the file declares, and what the user says instead."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+from onnx import TensorShapeProto, ValueInfoProto
+
+from opgraph import dims
+from opgraph.dims import Expr, Size
+from opgraph.dims.expr import lone_atoms
+from opgraph.dtypes import DType
+from opgraph.errors import GraphError, ModelError, UnsupportedError, suggest
+from opgraph.ir import TensorType
+from opgraph.ir.types import read_shape, split_type
+from opgraph.onnx.tensors import dtype_of
+
+_NO_NAME = ("", "?", "*", "-1", "None")  # two dims that are written so need not be equal
+_FUNCTIONS = ("min", "max", "broadcast")
+
+
+def declared_dtype(value: ValueInfoProto) -> DType:
+    kind = value.type.WhichOneof("value")
+    if kind is None:
+        raise ModelError(f"the input {value.name!r} has no type")
+    try:
+        if kind != "tensor_type":
+            raise UnsupportedError(f"its type is {kind.removesuffix('_type')}, and only tensors are supported")
+        return dtype_of(value.type.tensor_type.elem_type)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the input {value.name!r}: {error}") from None
+
+
+class InputTypes:
+    """`types` has each input's type. `texts` has the file's own words for each symbol that had to be renamed."""
+
+    def __init__(
+        self, values: Sequence[ValueInfoProto], given: Mapping[str, str], sizes: Mapping[str, int | str]
+    ) -> None:
+        names = [value.name for value in values]
+        for name in given.keys() - set(names):
+            raise GraphError(f"the model has no input {name!r}{suggest(name, names) or f'; its inputs are {names}'}")
+        written = [dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim]
+        self.texts: dict[str, str] = {}
+        self._sizes = _formulas([text for text in dict.fromkeys(written) if text not in _NO_NAME])
+        self._taken = set(dims.symbols_of(*self._sizes.values())).union(re.findall(r"\w+", " ".join(given.values())))
+        self.types = {v.name: self._given(v, given[v.name]) if v.name in given else self._declared(v) for v in values}
+        if sizes:
+            self._substitute(sizes)
+
+    def _declared(self, value: ValueInfoProto) -> TensorType:
+        dtype, tensor = declared_dtype(value), value.type.tensor_type
+        if not tensor.HasField("shape"):
+            return TensorType(dtype, None)
+        return TensorType(dtype, tuple(self._size(dim, f"{value.name}_{i}") for i, dim in enumerate(tensor.shape.dim)))
+
+    def _given(self, value: ValueInfoProto, text: str) -> TensorType:
+        try:
+            dtype, shape = split_type(text)
+            return TensorType(dtype, read_shape(shape, lambda axis: self._new_symbol(f"{value.name}_{axis}")))
+        except GraphError as error:
+            raise GraphError(f"input {value.name!r}: {error}") from None
+
+    def _size(self, dim: TensorShapeProto.Dimension, place: str) -> Size:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        text = dim.dim_param
+        if text in _NO_NAME:
+            return self._new_symbol(place)
+        if text not in self._sizes:
+            self._sizes[text] = self._new_symbol(text)
+            self.texts[str(self._sizes[text])] = text
+        return self._sizes[text]
+
+    def _new_symbol(self, text: str) -> Expr:
+        name = re.sub(r"^(?=\d|$)", "_", re.sub(r"\W+", "_", text[:80], flags=re.ASCII).strip("_"))
+        while name in self._taken or not _is_name(name):
+            name += "_"
+        self._taken.add(name)
+        return dims.symbol(name)
+
+    def _substitute(self, sizes: Mapping[str, int | str]) -> None:
+        known = sorted(frozenset().union(*(type.symbols for type in self.types.values())))
+        symbols = {text: symbol for symbol, text in self.texts.items()}
+        values = {}
+        for name, value in sizes.items():
+            if symbols.get(name, name) not in known:
+                hint = suggest(name, known) or f"; they have {', '.join(known) or 'none'}"
+                raise GraphError(f"the model's inputs have no size named {name!r}{hint}")
+            values[symbols.get(name, name)] = f"({dims.parse_size(str(value))})"
+
+        def replaced(size: Size) -> Size:
+            result = dims.parse_size(re.sub(r"\w+", lambda word: values.get(word[0], word[0]), str(size)))
+            if isinstance(result, int) and result < 0:
+                raise GraphError(f"the size {size} cannot be {result}")
+            return result
+
+        for name, type in self.types.items():
+            self.types[name] = TensorType(type.dtype, type.shape and tuple(map(replaced, type.shape)))
+
+
+def _is_name(text: str) -> bool:
+    """Whether Python's parser reads the text as this very name, and as no function of sizes."""
+    is_word = text.isidentifier() and unicodedata.is_normalized("NFKC", text)
+    return is_word and not keyword.iskeyword(text) and text not in _FUNCTIONS
+
+
+def _formulas(texts: Sequence[str]) -> dict[str, Size]:
+    """The dims that are names, or formulas whose symbols a run can work out. The rest are only odd names."""
+    found: dict[str, Size] = {text: dims.symbol(text) for text in texts if _is_name(text)}
+    solved = set(found)
+    pending = {text: size for text in texts if text not in found and (size := _formula(text, solved)) is not None}
+    while True:
+        for text, size in pending.items():
+            unsolved = size.symbols - solved
+            if len(unsolved) <= 1 and unsolved <= {atom.key for atom, _ in lone_atoms(size)}:
+                found[text] = pending.pop(text)
+                solved |= unsolved
+                break
+        else:
+            return found
+
+
+def _formula(text: str, names: set[str]) -> Expr | None:
+    try:
+        size = dims.parse_size(text)
+    except GraphError:
+        return None
+    if not isinstance(size, Expr) or not all(map(_is_name, size.symbols)) or "#" in text:
+        return None
+    is_hyphenated = re.fullmatch(r"\w+(-\w+)+", text) and not size.symbols <= names  # as in "batch-size"
+    return None if is_hyphenated else size

@@ -1,0 +1,23 @@
+"""How ONNX's domains and operator types map to registered names."""
+
+from __future__ import annotations
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # registered operators have this opset's meaning
+
+OWN_DOMAIN = "ai.opgraph"  # of operators that ONNX lacks, and of those that users register without a domain
+OWN_VERSION = 1
+
+# ONNX's operators whose plain names belong to founding operators.
+RENAMED = {"MaxPool": "MaxPoolND", "Unique": "UniqueND"}
+
+
+def plain_domain(domain: str) -> str:
+    """The standard domain has two spellings."""
+    return "" if domain == "ai.onnx" else domain
+
+
+def registered_name(domain: str, op_type: str) -> str:
+    if not domain:
+        return RENAMED.get(op_type, op_type)
+    return op_type if domain == OWN_DOMAIN else f"{domain}::{op_type}"

@@ -1,0 +1,56 @@
+"""ONNX's own cases for single operators, as far as their dtypes are ours."""
+
+import functools
+import os
+import pickle
+import warnings
+
+import numpy as np
+import onnx
+
+from opgraph import dtypes
+
+
+@functools.cache
+def all_cases():
+    """By name. Making them takes seconds; OPGRAPH_NODE_CASES may name a pickled list of them instead."""
+    if path := os.environ.get("OPGRAPH_NODE_CASES"):
+        with open(path, "rb") as file:
+            cases = pickle.load(file)
+    else:
+        from onnx.backend.test.case.node import collect_testcases
+
+        with warnings.catch_warnings(action="ignore"):
+            cases = collect_testcases()
+    return {case.name: case for case in cases}
+
+
+def has_our_dtypes(case):
+    values = (*case.model.graph.input, *case.model.graph.output)
+    return all(value.type.tensor_type.elem_type in dtypes.ONNX_CODES for value in values)
+
+
+@functools.cache
+def our_cases():
+    return {name: case for name, case in all_cases().items() if has_our_dtypes(case)}
+
+
+def arrays(values):
+    return [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+
+
+def is_random(case):
+    """Its expected values are one draw of NumPy's generator."""
+    op_types = {node.op_type for node in case.model.graph.node}
+    drops = "training_dropout" in case.name and "zero_ratio" not in case.name
+    return drops or any(op_type.startswith(("Random", "Bernoulli", "Multinomial")) for op_type in op_types)
+
+
+def assert_agrees(case, actual, expected):
+    assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
+    for got, wanted in zip(actual, () if is_random(case) else expected):
+        if got.dtype in dtypes.FLOATS:
+            rtol = max(case.rtol, 2**-6) if got.dtype == dtypes.BFLOAT16 else case.rtol  # as in ONNX's own runner
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+        else:
+            np.testing.assert_array_equal(got, wanted)
