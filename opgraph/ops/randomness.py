@@ -105,6 +105,8 @@ class Multinomial(_Sampler):
 
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         ctx.require(self.sample_size >= 0, f"sample_size must be at least 0, not {self.sample_size}")
+        if not x.has_rank:
+            return ctx.fresh_size(why="the rank of x is unknown"), self.sample_size
         require_rank(ctx, x, 2)
         if self.sample_size:
             ctx.require((x.shape[1] >= 1) | (x.shape[0] == 0), "x must have a class to draw")
