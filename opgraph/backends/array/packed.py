@@ -55,6 +55,18 @@ def _with_sub_blocks(xp: ArrayModule, blocks: Array, top_bits: Array | int = 0) 
     return _half(blocks, 0)[:, None] * scales * codes - _half(blocks, 2)[:, None] * minima
 
 
+def _q2_k(xp: ArrayModule, blocks: Array) -> Array:
+    scales, minima = _half(blocks, 80) * (blocks[:, :16] & 15), _half(blocks, 82) * (blocks[:, :16] >> 4)
+    return scales[:, :, None] * _codes(xp, blocks[:, 16:80], 2, 32).reshape(-1, 16, 16) - minima[:, :, None]
+
+
+def _q3_k(xp: ArrayModule, blocks: Array) -> Array:
+    codes = _codes(xp, blocks[:, 32:96], 2, 32) | _codes(xp, blocks[:, :32], 1, 32) << 2
+    scales = _codes(xp, blocks[:, 96:104], 4, 8) | _codes(xp, blocks[:, 104:108], 2, 4) << 4
+    scales = _half(blocks, 108) * (scales.astype(FLOAT32) - 32)
+    return scales[:, :, None] * (codes.astype(FLOAT32) - 4).reshape(-1, 16, 16)
+
+
 def _q6_k(xp: ArrayModule, blocks: Array) -> Array:
     codes = _codes(xp, blocks[:, :128], 4, 64) | _codes(xp, blocks[:, 128:192], 2, 32) << 4
     scales = _half(blocks, 208) * _read(blocks[:, 192:208], "int8")
@@ -68,6 +80,8 @@ _DECODERS: dict[str, Callable[[ArrayModule, Array], Array]] = {
     "gguf:q5_1": lambda xp, b: _half(b, 0) * _five_bits(xp, b) + _half(b, 2),
     "gguf:q8_0": lambda xp, b: _half(b, 0) * _read(b[:, 2:], "int8"),
     "gguf:q8_1": lambda xp, b: _half(b, 0) * _read(b[:, 4:], "int8"),
+    "gguf:q2_k": _q2_k,
+    "gguf:q3_k": _q3_k,
     "gguf:q4_k": _with_sub_blocks,
     "gguf:q5_k": lambda xp, b: _with_sub_blocks(xp, b, _codes(xp, b[:, 16:48], 1, 32) << 4),
     "gguf:q6_k": _q6_k,
