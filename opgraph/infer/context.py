@@ -80,6 +80,8 @@ class Context:
         tensor = x.tensor
         if tensor.data is not None:
             return tuple(tensor.data.ravel().tolist())
+        if tensor.elements is None and x.type.is_static and 0 in x.type.static_shape:
+            return ()
         if not tensor.is_known:
             self.wanted.append(tensor)
         if tensor.elements is not None and (partial or tensor.is_known):
