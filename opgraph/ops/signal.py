@@ -5,8 +5,6 @@ A complex tensor has a last axis of size 2, for the real and the imaginary part.
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from opgraph.dims import Size
 from opgraph.dtypes import FLOAT32, FLOATS, INDICES, INT64, NUMBERS, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
@@ -107,9 +105,12 @@ class CosineWindow(_Table):
 
     periodic: Flag = True
 
-    weights: ClassVar[tuple[float, ...]]  # of cos(0), cos(t), cos(2*t), for t from 0 to 2*pi
     dtypes = {"size": INDICES}
     host_inputs = ("size",)
+
+    def weights(self) -> tuple[float, ...]:
+        """Of cos(0), cos(t), cos(2*t) and so on, for t from 0 to 2*pi."""
+        raise NotImplementedError
 
     def infer_shape(self, ctx: Context, size: Operand) -> Shape:
         length = _at_least(ctx, size, 0)
@@ -120,26 +121,32 @@ class CosineWindow(_Table):
 class HannWindow(CosineWindow):
     """One period of a raised cosine, which is 0 at the ends."""
 
-    weights = (0.5, -0.5)
+    def weights(self) -> tuple[float, ...]:
+        return (0.5, -0.5)
 
 
 @register_op("HammingWindow")
 class HammingWindow(CosineWindow):
-    """One period of a raised cosine, which is 2/23 at the ends."""
+    """alpha - beta*cos(t), over one period."""
 
-    weights = (25 / 46, -21 / 46)
+    alpha: float = 0.54
+    beta: float = 0.46
+
+    def weights(self) -> tuple[float, ...]:
+        return (self.alpha, -self.beta)
 
 
 @register_op("BlackmanWindow")
 class BlackmanWindow(CosineWindow):
     """A window of two cosines, with lower side lobes than Hann's."""
 
-    weights = (0.42, -0.5, 0.08)
+    def weights(self) -> tuple[float, ...]:
+        return (0.42, -0.5, 0.08)
 
 
 @register_op("MelWeightMatrix")
 class MelWeightMatrix(_Table):
-    """Triangular filters, evenly spaced on the mel scale: a row for each bin of a one-sided DFT, a column for each."""
+    """Triangular filters as columns, evenly spaced on the mel scale, with a row for each bin of a one-sided DFT."""
 
     dtypes = {
         "num_mel_bins": INDICES,

@@ -55,7 +55,7 @@ def cosine_window(xp: ArrayModule, op: CosineWindow, size: HostArray) -> Array:
     if not period:  # a symmetric window of one element is its own peak
         return xp.ones(length, op.output_datatype)
     angles = xp.arange(length, dtype=FLOAT64) * (2 * math.pi / period)
-    window: Array = sum(weight * xp.cos(k * angles) for k, weight in enumerate(op.weights))
+    window: Array = sum(weight * xp.cos(k * angles) for k, weight in enumerate(op.weights()))
     return window.astype(op.output_datatype)
 
 
