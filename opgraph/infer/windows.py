@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -87,8 +87,6 @@ class OnnxWindowed(Primitive):
     pads: Sequence[int] | None = None
     strides: Sequence[int] | None = None
 
-    rounds_up: ClassVar[Any] = False  # pools answer with their ceil_mode
-
     def __attrs_post_init__(self) -> None:
         for name, least in (("dilations", 1), ("strides", 1), ("pads", 0), ("kernel_shape", 1)):
             if min(getattr(self, name, None) or [least]) < least:
@@ -108,7 +106,6 @@ class OnnxWindowed(Primitive):
         if self.auto_pad.startswith("SAME"):
             return [Window.same(*axis, extra_first=self.auto_pad == "SAME_LOWER") for axis in axes]
         explicit = self.auto_pad == "NOTSET"
+        ceil = explicit and getattr(self, "ceil_mode", False)  # pools have one
         pads = self.per_axis("pads", 2 * rank, 0) if explicit else (0,) * (2 * rank)
-        return [
-            Window.padded(*axis, pads[i], pads[rank + i], self.rounds_up and explicit) for i, axis in enumerate(axes)
-        ]
+        return [Window.padded(*axis, pads[i], pads[rank + i], ceil) for i, axis in enumerate(axes)]

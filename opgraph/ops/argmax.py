@@ -1,0 +1,70 @@
+"""Where the largest or the least element along an axis is. NaN wins in both, and the first of equals."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from opgraph.dtypes import INT64, NUMBERS, DType
+from opgraph.infer import Context, Flag, Operand, Primitive, register_op
+from opgraph.infer.rules import reduced_shape
+from opgraph.ir import Shape
+
+__all__ = ["ArgMax", "ArgMaxWithValue", "ArgMin", "ArgMinWithValue"]
+
+
+class _Search(Primitive):
+    axis: int = 0
+
+    dtypes = {"x": NUMBERS}
+    largest: ClassVar[bool] = True
+
+    def searched(self, ctx: Context, x: Operand, keep: int) -> Shape:
+        axis = ctx.axis(self.axis, x)
+        ctx.require(x.shape[axis] >= 1, f"axis {axis} of x is searched, so it cannot be empty")
+        return reduced_shape(x.shape, [axis], keep)
+
+
+class _WithValue(_Search):
+    keep_dims: bool = False
+
+    def infer_shape(self, ctx: Context, x: Operand) -> tuple[Shape, Shape]:
+        shape = () if x.rank == 0 and self.axis in (0, -1) else self.searched(ctx, x, self.keep_dims)
+        return shape, shape
+
+    def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
+        return INT64, x.dtype
+
+
+@register_op("ArgMaxWithValue")
+class ArgMaxWithValue(_WithValue):
+    """The index of the largest element along an axis, and that element."""
+
+
+@register_op("ArgMinWithValue")
+class ArgMinWithValue(_WithValue):
+    """The index of the least element along an axis, and that element."""
+
+    largest = False
+
+
+class _IndexOnly(_Search):
+    keepdims: Flag = True
+    select_last_index: Flag = False
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        return self.searched(ctx, x, self.keepdims)
+
+    def infer_type(self, ctx: Context, x: Operand) -> DType:
+        return INT64
+
+
+@register_op("ArgMax")
+class ArgMax(_IndexOnly):
+    """The index of the largest element along an axis."""
+
+
+@register_op("ArgMin")
+class ArgMin(_IndexOnly):
+    """The index of the least element along an axis."""
+
+    largest = False

@@ -1,0 +1,210 @@
+"""Pooling over sliding windows: MindSpore's operators for NCHW, and ONNX's for any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from opgraph.dtypes import FLOATS, INDICES, INT64, NUMBERS, DType
+from opgraph.errors import InferenceError
+from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
+from opgraph.infer.attributes import Converter, converter_for
+from opgraph.infer.rules import require_rank, require_shape
+from opgraph.infer.signature import DTypeTable
+from opgraph.infer.windows import OnnxWindowed, Window, require_real_cells, window_counts
+from opgraph.ir import Shape
+
+__all__ = [
+    "AveragePool",
+    "AvgPool",
+    "AvgPoolGrad",
+    "LpPool",
+    "MaxPool",
+    "MaxPoolGrad",
+    "MaxPoolGradWithArgmaxV2",
+    "MaxPoolND",
+    "MaxPoolWithArgmaxV2",
+]
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    match converter_for(int | Sequence[int]).convert(value):
+        case int(both):
+            return both, both
+        case (h, w) | (1, 1, h, w):
+            return h, w
+    raise ValueError
+
+
+# Always a pair once the operator is made.
+Pair: TypeAlias = Annotated[Any, Converter("an int, a pair (h, w), or (1, 1, h, w)", _pair)]
+
+
+def pooled_shape(ctx: Context, op: Any, x: Operand, real_cells: bool = True) -> Shape:
+    windows = op.windows(x.shape[2:])
+    counts = window_counts(ctx, windows, x.name)
+    if real_cells:
+        require_real_cells(ctx, windows, x.name)
+    return (*x.shape[:2], *counts)
+
+
+class _Pool2d(Primitive):
+    def __attrs_post_init__(self) -> None:
+        for name, least in (("kernel_size", 1), ("strides", 1), ("dilation", 1), ("pads", 0)):
+            if (value := getattr(self, name, None)) is not None and min(value) < least:
+                raise InferenceError(f"{name} must be at least {least}, not {value}")
+
+    def pooled(self, ctx: Context, x: Operand, *alike: Operand) -> Shape:
+        """The pooled shape of x, which the other operands must have."""
+        require_rank(ctx, x, 4)
+        shape = pooled_shape(ctx, self, x)
+        for other in alike:
+            require_shape(ctx, other, shape, "pooled shape")
+        return shape
+
+
+class _ModePool(_Pool2d):
+    kernel_size: Pair = (1, 1)
+    strides: Pair = (1, 1)
+    pad_mode: Annotated[str, converter_for(Literal["valid", "same"])] = "valid"
+    data_format: Literal["NCHW"] = "NCHW"
+
+    def windows(self, lengths: Sequence[Any]) -> list[Window]:
+        axes = zip(lengths, self.kernel_size, self.strides)
+        return [
+            Window.same(*axis) if self.pad_mode == "same" else Window.padded(*axis, 1, 0, 0, False) for axis in axes
+        ]
+
+
+class _Forward(_ModePool):
+    dtypes = {"x": FLOATS}
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        return self.pooled(ctx, x)
+
+
+class _Gradient(_ModePool):
+    dtypes = {"x": FLOATS, "y": "x", "dy": "x"}
+
+    def infer_shape(self, ctx: Context, x: Operand, y: Operand, dy: Operand) -> Shape:
+        self.pooled(ctx, x, y, dy)
+        return x.shape
+
+
+@register_op("MaxPool")
+class MaxPool(_Forward):
+    """The largest cell of each window of an NCHW tensor. NaN beats any number, and padding never wins."""
+
+
+@register_op("AvgPool")
+class AvgPool(_Forward):
+    """The mean of the real cells of each window of an NCHW tensor."""
+
+
+@register_op("MaxPoolGrad")
+class MaxPoolGrad(_Gradient):
+    """The gradient of MaxPool: each dy is added at its window's winner, which is found again from x."""
+
+
+@register_op("AvgPoolGrad")
+class AvgPoolGrad(_Gradient):
+    """The gradient of AvgPool: each dy is shared among its window's real cells."""
+
+
+class _ArgmaxPool(_Pool2d):
+    kernel_size: Pair
+    strides: Pair | None = None
+    pads: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    ceil_mode: bool = False
+    argmax_type: DTypeAttribute = INT64
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if any(pad > kernel // 2 for pad, kernel in zip(self.pads, self.kernel_size)):
+            raise InferenceError(f"pads {self.pads} must be at most half of kernel_size {self.kernel_size}")
+        if self.argmax_type not in INDICES:
+            raise InferenceError(f"argmax_type must be int32 or int64, not {self.argmax_type}")
+
+    def windows(self, lengths: Sequence[Any]) -> list[Window]:
+        axes = zip(lengths, self.kernel_size, self.strides or self.kernel_size, self.dilation, self.pads, self.pads)
+        return [Window.padded(*axis, self.ceil_mode) for axis in axes]
+
+
+@register_op("MaxPoolWithArgmaxV2")
+class MaxPoolWithArgmaxV2(_ArgmaxPool):
+    """The largest cell of each window, and its position h*W + w. Ties go to the earliest cell; NaNs, to the last."""
+
+    dtypes = {"x": NUMBERS}
+
+    def infer_shape(self, ctx: Context, x: Operand) -> tuple[Shape, Shape]:
+        shape = self.pooled(ctx, x)
+        if self.argmax_type != INT64:
+            ctx.require(x.shape[2] * x.shape[3] <= 2**31, "an int32 argmax must reach every cell of a plane")
+        return shape, shape
+
+    def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
+        return x.dtype, self.argmax_type
+
+
+@register_op("MaxPoolGradWithArgmaxV2")
+class MaxPoolGradWithArgmaxV2(_ArgmaxPool):
+    """The gradient of MaxPoolWithArgmaxV2: each dy is added at its argmax, wherever in the plane that lies."""
+
+    dtypes = {"x": NUMBERS, "dy": "x", "argmax": INDICES}
+
+    def infer_shape(self, ctx: Context, x: Operand, dy: Operand, argmax: Operand) -> Shape:
+        self.pooled(ctx, x, dy, argmax)
+        return x.shape
+
+
+class _OnnxPool(OnnxWindowed):
+    kernel_shape: Sequence[int]
+    ceil_mode: Flag = False
+
+    dtypes: ClassVar[DTypeTable] = {"x": FLOATS}
+
+    def windows(self, lengths: Sequence[Any], kernel: Sequence[Any] = ()) -> list[Window]:
+        return super().windows(lengths, self.kernel_shape)
+
+    def pooled(self, ctx: Context, x: Operand, real_cells: bool) -> Shape:
+        require_rank(ctx, x, len(self.kernel_shape) + 2)
+        return pooled_shape(ctx, self, x, real_cells)
+
+
+@register_op("MaxPoolND")
+class MaxPoolND(_OnnxPool):
+    """ONNX's MaxPool. The optional second output counts each winner's position through the whole of x."""
+
+    storage_order: Flag = False  # count the spatial axes in column-major order
+
+    dtypes = {"x": NUMBERS}
+    optional_outputs = 1
+
+    def infer_shape(self, ctx: Context, x: Operand) -> tuple[Shape, Shape]:
+        shape = self.pooled(ctx, x, real_cells=True)
+        return shape, shape
+
+    def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
+        return x.dtype, INT64
+
+
+@register_op("AveragePool")
+class AveragePool(_OnnxPool):
+    """The mean of each window: of its real cells, or with `count_include_pad` of its padding too."""
+
+    count_include_pad: Flag = False
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        return self.pooled(ctx, x, real_cells=not self.count_include_pad)
+
+
+@register_op("LpPool")
+class LpPool(_OnnxPool):
+    """The p-norm of each window."""
+
+    p: int = 2
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        ctx.require(self.p >= 1, f"p must be at least 1, not {self.p}")
+        return self.pooled(ctx, x, real_cells=False)
