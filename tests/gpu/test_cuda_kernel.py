@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from opgraph import dtypes
+from opgraph.backends.cache import cached_build
 from opgraph.backends.gpu import CudaKernel, cap_grid, nvrtc
-from opgraph.backends.gpu.cache import cached_build
 from opgraph.errors import KernelError
 from opgraph.testing.emulator.host_compiler import compile_for_host
 

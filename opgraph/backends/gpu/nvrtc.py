@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from opgraph.backends.gpu.cache import cached_build
+from opgraph.backends.cache import cached_build
 from opgraph.backends.gpu.compiler import Compiled, Dim3, Program
 from opgraph.backends.gpu.parameters import Parameter, parse_parameters
 from opgraph.errors import DeviceError, KernelError

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from opgraph.backends.gpu.cache import cached_build
+from opgraph.backends.cache import cached_build
 from opgraph.backends.gpu.compiler import Program
 from opgraph.errors import DeviceError, KernelError
 

@@ -15,8 +15,10 @@ from pathlib import Path
 
 def cached_build(inputs: Iterable[str], build: Callable[[Path], None]) -> Path:
     """The folder that `build` filled, now or earlier. `inputs` is everything that its contents depend on."""
-    root = _root()
-    folder = root / hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
+    root, name = _root(), hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
+    if not os.path.isdir(root / name) and not _is_writable(root):  # a read-only cache still serves what it has
+        root = _temporary_root()
+    folder = root / name
     if not folder.is_dir():
         scratch = Path(tempfile.mkdtemp(prefix="building-", dir=root))
         try:
@@ -31,10 +33,13 @@ def cached_build(inputs: Iterable[str], build: Callable[[Path], None]) -> Path:
 
 def _root() -> Path:
     user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("OPGRAPH_CACHE_DIR") or Path(user_caches, "opgraph"), "cuda").absolute()
+    return Path(os.environ.get("OPGRAPH_CACHE_DIR") or Path(user_caches, "opgraph")).absolute()
+
+
+def _is_writable(root: Path) -> bool:
     with contextlib.suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
-    return root if os.access(root, os.W_OK) else _temporary_root()
+    return os.path.isdir(root) and os.access(root, os.W_OK)
 
 
 @functools.cache
