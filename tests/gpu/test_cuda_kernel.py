@@ -212,7 +212,7 @@ def test_the_cache_keeps_the_first_whole_build(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         cached_build(["key"], lambda folder: 1 / 0)
     assert (cached_build(["key"], overtaken) / "built").read_text() == "fast"
-    assert list((tmp_path / "cuda").iterdir()) == [cached_build(["key"], pytest.fail)]
+    assert list(tmp_path.iterdir()) == [cached_build(["key"], pytest.fail)]
 
 
 def test_an_unusable_cache_folder_is_no_error(tmp_path, monkeypatch):
