@@ -87,7 +87,8 @@ class Resize(Primitive):
             results = self._scaled(ctx, lengths, scales, roi) if scales else self._sized(ctx, lengths, target)
         shape = list(x.shape)
         for axis, length, size in zip(axes, lengths, results):
-            ctx.require((length >= 1) | (size == 0), f"axis {axis} of x is empty, so it has nothing to resize")
+            if sizes and not dims.same(size, length):
+                ctx.require((length >= 1) | (size == 0), f"axis {axis} of x is empty, so it has nothing to resize")
             shape[axis] = size
         return tuple(shape)
 
@@ -101,7 +102,7 @@ class Resize(Primitive):
         if self.keep_aspect_ratio_policy == "stretch":
             return sizes_from_vector(ctx, operand, count) or ()
         ctx.require(dims.all_of(length >= 1 for length in lengths), "x has no aspect ratio if an axis is empty")
-        sizes = vector_values(ctx, operand) or (None,) * count
+        sizes = _elements(ctx, operand, count)
         ctx.require(dims.all_of(n >= 0 for n in sizes if n is not None), "the sizes in sizes cannot be negative")
         if all(isinstance(size, int) for size in (*lengths, *sizes)):
             scale = self.common_scale(lengths, sizes)
@@ -114,10 +115,8 @@ class Resize(Primitive):
     def _scaled(self, ctx: Context, lengths: Sequence[Size], scales: Operand, roi: Operand | None) -> list[Size]:
         count, results = len(lengths), []
         crop = roi if self.crops else None
-        bounds = (vector_values(ctx, crop) or (None,) * (2 * count)) if crop else (0.0,) * count + (1.0,) * count
-        for length, scale, start, end in zip(
-            lengths, vector_values(ctx, scales) or (None,) * count, bounds, bounds[count:]
-        ):
+        bounds = _elements(ctx, crop, 2 * count) if crop else (0.0,) * count + (1.0,) * count
+        for length, scale, start, end in zip(lengths, _elements(ctx, scales, count), bounds, bounds[count:]):
             if scale is None:
                 results.append(size_from_values(ctx, scales))
             elif crop and not (isinstance(start, float) and isinstance(end, float)):
@@ -126,6 +125,10 @@ class Resize(Primitive):
                 ctx.require(0 <= end - start < math.inf, f"with scales, roi cannot run from {start} to {end}")
                 results.append(_times(ctx, length, end - start, scale))
         return results
+
+
+def _elements(ctx: Context, x: Operand, count: int) -> tuple[Element, ...]:
+    return vector_values(ctx, x) or (None,) * count
 
 
 def _times(ctx: Context, length: Size, extent: float, scale: Element) -> Size:
@@ -138,7 +141,7 @@ def _times(ctx: Context, length: Size, extent: float, scale: Element) -> Size:
             return length
         if isinstance(length, int):
             with np.errstate(over="ignore"):
-                size = np.float32(length) * np.float32(extent) * np.float32(scale)
+                size = float(np.float32(length) * np.float32(extent) * np.float32(scale))
             ctx.require(size < _LARGEST_SIZE, f"{length} times {scale} is too large for a size")
             return int(size)
     product: Element = Ratio(length)

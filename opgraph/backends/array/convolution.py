@@ -10,7 +10,7 @@ from opgraph.backends.array.common import array_kernel, in_float32
 from opgraph.backends.array.interpolation import Images, linear_taps
 from opgraph.backends.array.tiling import boxes, tiles
 from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
-from opgraph.dtypes import DType, accumulator
+from opgraph.dtypes import INT64, DType, accumulator
 from opgraph.infer.windows import Window
 
 
@@ -101,8 +101,10 @@ def max_unpool(
 ) -> None:
     wrong = (indices < 0) | (indices >= out.size)
     stream.fail_if(wrong, f"an index must be in [0, {out.size - 1}]", indices)
-    out.fill(0)
-    out.reshape(-1)[xp.where(wrong, 0, indices)] = x
+    # Of equal indices the last wins. A GPU's plain scatter would pick any.
+    sources = xp.zeros(out.size, INT64)
+    xp.maximum.at(sources, xp.where(wrong, 0, indices).ravel(), xp.arange(1, x.size + 1))
+    out[...] = xp.take(xp.concatenate([xp.zeros(1, x.dtype), x.ravel()]), sources).reshape(out.shape)
 
 
 def _grouped(x: Array, groups: int) -> Array:

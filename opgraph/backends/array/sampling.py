@@ -60,11 +60,8 @@ def affine_grid(xp: ArrayModule, op: ops.AffineGrid, theta: Array, size: HostArr
     columns = theta.reshape(len(theta), *[1] * len(lengths), *theta.shape[1:])
     grid = columns[..., -1]
     for column, length in enumerate(reversed(lengths)):
-        doubled = xp.arange(1 - length, length, 2, dtype=theta.dtype)  # twice each cell's distance from the middle
-        if not op.align_corners:
-            coordinate = doubled / length
-        else:
-            coordinate = doubled / (length - 1) if length > 1 else doubled - 1
+        cell = xp.arange(length, dtype=theta.dtype)
+        coordinate = (2 * cell / max(length - 1, 1) if op.align_corners else (2 * cell + 1) / length) - 1
         grid = grid + columns[..., column] * coordinate.reshape(length, *[1] * (column + 1))
     return grid
 
