@@ -132,8 +132,9 @@ def _slice_length(ctx: Context, length: Size, start: Size, end: Size, step: int)
         distances = [stop - begin for stop in (last, length) for begin in (first, 0)]
     else:
         distances = [begin - stop for begin in (dims.maximum(first, 0), length - 1) for stop in (last, -1)]
-    distance = ctx.simplify(dims.maximum(ctx.simplify(dims.minimum(*distances)), 0))
-    return dims.minimum(distance, 1) if abs(step) >= _NO_LIMIT else dims.ceil_div(distance, abs(step))
+    distance = ctx.simplify(dims.minimum(*distances))
+    count = dims.minimum(distance, 1) if abs(step) >= _NO_LIMIT else dims.ceil_div(distance, abs(step))
+    return ctx.simplify(dims.maximum(count, 0))
 
 
 def _position(ctx: Context, index: Size, length: Size) -> Size:
