@@ -27,12 +27,12 @@ from opgraph.ir import Requirement, TensorType
 
 if TYPE_CHECKING:
     from opgraph import onnx as onnx
-    from opgraph.onnx import load
+    from opgraph.onnx import load, save
 else:
 
     def __getattr__(name):
         """Importing ONNX is slow, so it waits until it is used."""
-        if name not in ("onnx", "load"):
+        if name not in ("onnx", "load", "save"):
             raise AttributeError(f"module 'opgraph' has no attribute {name!r}")
         module = importlib.import_module("opgraph.onnx")
         return module if name == "onnx" else getattr(module, name)
@@ -70,4 +70,5 @@ __all__ = [
     "register_kernel",
     "register_op",
     "registry",
+    "save",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opgraph.builder.twins import Twins
 from opgraph.dims import Binding, Expr, Truth
 from opgraph.dtypes import DTypeLike
 from opgraph.errors import GraphError, suggest
@@ -31,8 +32,10 @@ class Draft:
         self.tensors: dict[str, Tensor] = {}
         self.sources: dict[Expr, tuple[Tensor, int]] = {}  # for each size, the first tensor and axis to have it
         self.reserved: set[str] = set()  # names that `unused_name` must leave for later
+        self.stated_at: dict[Truth, int] = {}  # how many nodes came before each requirement of the user's
         self._prefix = prefix
         self._counts: dict[str, int] = {}
+        self._twins = Twins()
 
     def program(self) -> Program:
         knowledge = self.knowledge
@@ -97,7 +100,8 @@ class Draft:
         names = outputs if isinstance(outputs, Sequence) else ()
         mark = self.knowledge.mark()
         count = len(outputs) if isinstance(outputs, Sequence) else outputs
-        node = infer_node(self.knowledge, op, inputs, name or self.unused_name(op.op_name), count, origin)
+        call = op, inputs, name or self.unused_name(op.op_name), count, origin
+        node = self._twins.repeat(*call) or infer_node(self.knowledge, *call)
         for tensor, given in zip(node.outputs, names):
             tensor.name = given or self.unused_name("unused")
         try:
@@ -107,6 +111,7 @@ class Draft:
             self.knowledge.rewind(mark)
             raise
         self.nodes.append(node)
+        self._twins.remember(node, count)
         for tensor in node.outputs:
             self.adopt(tensor)
         return node
@@ -120,6 +125,7 @@ class Draft:
         if not self.knowledge.require(condition, why, None):
             listed = "; ".join(map(str, self.knowledge.requirements[-8:]))
             raise GraphError(f"cannot require {text}: it never holds" + (f", given {listed}" if listed else ""))
+        self.stated_at.setdefault(condition, len(self.nodes))
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Make a tensor, and its sizes, available to later nodes."""

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import AttributeProto
 
 from opgraph.errors import ModelError, UnsupportedError
+from opgraph.onnx.exact import MARK, exact_value
 from opgraph.onnx.tensors import HostArray, TensorReader
 
 _PLAIN: dict[int, Callable[[AttributeProto], Any]] = {
@@ -27,7 +28,8 @@ def attribute_value(attribute: AttributeProto, tensors: TensorReader, owner: str
     """Lists are tuples, strings are str, and tensors are arrays. A graph stays a GraphProto."""
     kind = attribute.type
     if kind in _PLAIN:
-        return _PLAIN[kind](attribute)
+        value = _PLAIN[kind](attribute)
+        return exact_value(attribute, value) if attribute.doc_string.startswith(MARK) else value
     if kind == AttributeProto.TENSOR:
         return tensors.read(attribute.t, owner)
     if kind == AttributeProto.SPARSE_TENSOR:

@@ -17,8 +17,8 @@ from opgraph.onnx.limits import MAX_NESTING
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-_MAX_BYTES = 2**31  # of a protobuf message
-_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+MAX_BYTES = 2**31  # of a protobuf message
+TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 _TEXT_HEADER = re.compile(rb"(\s|#[^\n]*\n)*+<\s*(ir_version|opset_import|producer_\w+|domain|model_version)\s*:")
 _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
@@ -44,7 +44,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         raise ModelError(f"a model is a path, bytes, ONNX's text syntax or an onnx.ModelProto, not {source!r:.80}")
     path = Path(source)
     label = repr(str(path))
-    return _parse(_read_file(path, label), label, is_text=path.suffix in _TEXT_SUFFIXES), path
+    return _parse(_read_file(path, label), label, is_text=path.suffix in TEXT_SUFFIXES), path
 
 
 def _read_file(path: Path, label: str) -> bytes:
@@ -52,7 +52,7 @@ def _read_file(path: Path, label: str) -> bytes:
         if path.is_dir():
             inside = ", ".join(repr(found.name) for found in sorted(path.glob("*.onnx"))[:5])
             raise ModelError(f"{label} is a directory, not a model" + (f"; it holds {inside}" if inside else ""))
-        if path.is_char_device() or path.stat().st_size > _MAX_BYTES:
+        if path.is_char_device() or path.stat().st_size > MAX_BYTES:
             raise ModelError(
                 f"{label} is not an ONNX model: those are files of at most 2 GB, with external data beside"
             )

@@ -8,16 +8,13 @@ from typing import TypeAlias
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs
 
-from opgraph import dtypes
 from opgraph.errors import ModelError, UnsupportedError
 from opgraph.ir import Tensor
 from opgraph.onnx.limits import MAX_INLINED_NODES
-from opgraph.onnx.naming import NEWEST_OPSET, OLDEST_OPSET, OWN_DOMAIN, OWN_VERSION, plain_domain
+from opgraph.onnx.naming import CODES, NEWEST_OPSET, OLDEST_OPSET, OWN_DOMAIN, OWN_VERSION, plain_domain
 from opgraph.onnx.steps import Step, check_nesting, subgraphs
 
 _Key: TypeAlias = tuple[str, str, str]  # domain, name, overload
-
-_CODES = {dtype: code for code, dtype in dtypes.ONNX_CODES.items()}
 
 
 def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -112,4 +109,4 @@ def _type_proto(tensor: Tensor | None) -> TypeProto:
     if tensor is None:
         return TypeProto()
     shape = tensor.type.shape and [size if isinstance(size, int) else str(size) for size in tensor.type.shape]
-    return onnx.helper.make_tensor_type_proto(_CODES.get(tensor.type.dtype, 0), shape)
+    return onnx.helper.make_tensor_type_proto(CODES.get(tensor.type.dtype, 0), shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
 from opgraph.onnx.inputs import declared_dtype
 from opgraph.onnx.naming import OLDEST_OPSET, registered_name
+from opgraph.onnx.notes import Notes
 from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
 from opgraph.onnx.steps import Step, check_nesting, in_order, own_names, read_steps
 from opgraph.onnx.tensors import TensorReader
@@ -61,6 +63,7 @@ class Scope:
     prefix: str = ""
     depth: int = 0
     is_vague: bool = False  # captured values are declared with no rank
+    notes: Notes | None = None  # of a graph that opgraph saved
     _declared: dict[str, int] | None = None
 
     def add_initializers(self, graph: GraphProto) -> None:
@@ -79,7 +82,20 @@ class Scope:
         if not self.prefix:
             self.draft.reserved.update([name for step in steps for name in step.outputs])
         for step in in_order(steps, [*self.values, *self.absent]):
+            if self.notes:
+                self.notes.state_due(self.draft, self.values)
             self._add(step)
+
+    def add_contents(self, graph: GraphProto) -> None:
+        """All of a graph but its inputs."""
+        draft = self.draft
+        self.add_initializers(graph)
+        self.add_nodes(graph.node)
+        for value in graph.output:
+            is_repeated = self.depth and value.name in draft.outputs  # a subgraph's outputs go by position
+            draft.outputs[draft.unused_name(value.name) if is_repeated else value.name] = self.result(value.name)
+        if self.notes:
+            self.notes.finish(draft, self.values)
 
     def result(self, name: str) -> Tensor:
         if name not in self.values:
@@ -96,7 +112,7 @@ class Scope:
         attributes = self._attributes(step)
         node = ""
         try:
-            if step.op_type == "Constant" and not step.domain:
+            if step.op_type == "Constant" and not step.domain and not self.notes:  # in a saved graph it was a node
                 value = constant_value(attributes, self.shared.tensors, names[0])
                 results: Sequence[Tensor] = [self.draft.add_constant(value, names[0] or None)]
             else:
@@ -137,14 +153,15 @@ class Scope:
         if function is None and op is None:
             function = standard_body(step, self.opsets, attributes, inputs)
         if function is not None:
-            return self._named(self._inline(function, node, inputs, attributes, step.outputs), names, inputs)
+            return self._named(self.inline(function, node, inputs, attributes, step.outputs), names, inputs)
         if op is None:
             raise UnsupportedError(_advice(step, version))
         values = {key: attribute_value(attribute, self.shared.tensors, node) for key, attribute in attributes.items()}
         call = Call(self.draft, self.shared.operators, node, op, list(inputs), values, names)
         if graphs := {key: value for key, value in values.items() if isinstance(value, GraphProto)}:
             call.inputs += [None] * (len(step.inputs) - len(inputs))
-            self._add_bodies(call, graphs, step.captures)
+            if not self._restore_bodies(call, graphs, step.captures):
+                self._add_bodies(call, graphs, step.captures)
         for adapter in adapters:
             try:
                 results = adapter(call)
@@ -154,7 +171,7 @@ class Scope:
                 return self._named(results, names, inputs)
         return call.add()
 
-    def _inline(
+    def inline(
         self,
         function: FunctionProto,
         node: str,
@@ -250,6 +267,7 @@ class Scope:
         draft = body.draft
         draft.reserved.update(own, outer)
         scope = attrs.evolve(self, draft=draft, source=graph, values={}, prefix="", depth=self.depth + 1, declared=None)
+        scope.notes = None
         scope.is_vague, scope.absent = is_vague, [name for name in self.absent if name not in own]
         for value, type in zip(graph.input, _formal_types(graph, call)):
             scope.values[value.name] = draft.add_input(value.name, type.dtype, type.shape)
@@ -259,12 +277,29 @@ class Scope:
                 scope.values[local] = draft.add_input(local, tensor.type.dtype, None if is_vague else tensor.type.shape)
             elif tensor.data is not None:
                 scope.values[local] = draft.add_constant(tensor.data, local)
-        scope.add_initializers(graph)
-        scope.add_nodes(graph.node)
-        for value in graph.output:
-            name = draft.unused_name(value.name) if value.name in draft.outputs else value.name
-            draft.outputs[name] = scope.result(value.name)
+        scope.add_contents(graph)
         return body
+
+    def _restore_bodies(self, call: Call, graphs: Mapping[str, GraphProto], captures: Sequence[str]) -> bool:
+        """As they were saved, with the same inputs. False if they were not saved so, or have been changed since."""
+        saved = {key: notes for key, graph in graphs.items() if self.notes and (notes := Notes.read(graph))}
+        captured = next((notes.captured for notes in saved.values()), [])
+        if len(saved) != len(graphs) or not set(captures) <= set(captured) <= self.values.keys():
+            return False
+        if any(
+            n.captured != captured or len(n.types) != len(graphs[k].input) + len(captured) for k, n in saved.items()
+        ):
+            return False
+        for key, graph in graphs.items():
+            body, shared = Graph(), copy.copy(self.shared)
+            shared.node_names = set()
+            values = dict(zip([*(value.name for value in graph.input), *captured], saved[key].add_inputs(body.draft)))
+            scope = Scope(shared, body.draft, self.opsets, graph, values, depth=self.depth + 1, notes=saved[key])
+            scope.add_contents(graph)
+            call.attributes[key] = body
+        call.attributes["captured"] = len(captured)
+        call.inputs += [self.values[name] for name in captured]
+        return True
 
     def _node_name(self, step: Step) -> str:
         taken, given = self.shared.node_names, step.proto.name
@@ -285,7 +320,8 @@ def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto
 def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:
     """The operands' dtypes, since a body need not declare any. Shapes may change from one trip to the next."""
     if call.op == "Loop":
-        types = [TensorType(dtypes.INT64, ()), TensorType(dtypes.BOOL, None)]
+        shapes = [(1,) * bool(value.type.tensor_type.shape.dim) for value in graph.input]  # scalars, or as declared
+        types = list(map(TensorType, (dtypes.INT64, dtypes.BOOL), [*shapes, (), ()]))
         types += [TensorType(call.input(index).type.dtype, None) for index in range(2, len(call.inputs))]
     elif call.op == "Scan":
         operands = [tensor for tensor in call.inputs if tensor is not None]

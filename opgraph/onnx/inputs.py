@@ -38,7 +38,11 @@ class InputTypes:
     """`types` has each input's type. `texts` has the file's own words for each symbol that had to be renamed."""
 
     def __init__(
-        self, values: Sequence[ValueInfoProto], given: Mapping[str, str], sizes: Mapping[str, int | str]
+        self,
+        values: Sequence[ValueInfoProto],
+        given: Mapping[str, str],
+        sizes: Mapping[str, int | str],
+        is_saved: bool = False,
     ) -> None:
         names = [value.name for value in values]
         for name in given.keys() - set(names):
@@ -46,6 +50,8 @@ class InputTypes:
         written = [dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim]
         self.texts: dict[str, str] = {}
         self._sizes = _formulas([text for text in dict.fromkeys(written) if text not in _NO_NAME])
+        if is_saved:  # opgraph wrote these, so none is only an odd name
+            self._sizes |= {text: size for text in written if (size := _formula(text, set())) is not None}
         self._taken = set(dims.symbols_of(*self._sizes.values())).union(re.findall(r"\w+", " ".join(given.values())))
         self.types = {v.name: self._given(v, given[v.name]) if v.name in given else self._declared(v) for v in values}
         if sizes:

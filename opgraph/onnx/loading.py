@@ -11,20 +11,23 @@ import onnx
 
 from opgraph import dtypes
 from opgraph.builder import Graph
+from opgraph.dims import parse_size
 from opgraph.errors import GraphError, ModelError
+from opgraph.ir import Tensor
 from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.onnx.files import Source, read_model
 from opgraph.onnx.functions import read_opsets
 from opgraph.onnx.importer import Scope, Shared, initializers
 from opgraph.onnx.inputs import InputTypes
-
-_FIRST_IR_WITH_DEFAULTS = 4  # until then, every initializer had to be listed as an input
+from opgraph.onnx.naming import FIRST_IR_WITH_DEFAULTS
+from opgraph.onnx.notes import Notes
 
 
 @attrs.frozen(eq=False)
 class Imported:
     graph: Graph
     dim_texts: Mapping[str, str]  # for each symbol that was renamed, what the model calls it
+    values: Mapping[str, Tensor]  # by their names in the model
 
 
 def load(
@@ -57,23 +60,24 @@ def import_model(
     overridable: bool | None = None,
 ) -> Imported:
     graph, source, given = Graph(), model.graph, inputs or {}
-    scope = Scope(Shared(model, path), graph.draft, read_opsets(model.opset_import), source)
+    notes = Notes.read(model)
+    scope = Scope(Shared(model, path), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)
-    fixed = _fixed_initializers(model, overridable) - given.keys()
-    declared = InputTypes([value for value in source.input if value.name not in fixed], given, dims or {})
+    fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
+    declared = InputTypes([value for value in source.input if value.name not in fixed], given, dims or {}, bool(notes))
+    if notes:
+        notes.fixed = {name: parse_size(str(size)) for name, size in (dims or {}).items()}
     for name, type in declared.types.items():
         default = scope.shared.tensors.read(stored[name], name) if name in stored else None
-        shape = default.shape if type.shape is None and default is not None else type.shape
+        shape = default.shape if type.shape is None and default is not None and not notes else type.shape
         try:
             scope.values[name] = graph.draft.add_input(name, type.dtype, shape, default)
         except GraphError as error:
             raise ModelError(str(error)) from None
     for condition in [require] if isinstance(require, str) else require:
         graph.require(condition)
-    scope.add_initializers(source)
-    scope.add_nodes(source.node)
-    graph.draft.outputs = {value.name: scope.result(value.name) for value in source.output}
-    return Imported(graph, declared.texts)
+    scope.add_contents(source)
+    return Imported(graph, declared.texts, scope.values)
 
 
 def _fixed_initializers(model: onnx.ModelProto, overridable: bool | None) -> set[str]:
@@ -81,7 +85,7 @@ def _fixed_initializers(model: onnx.ModelProto, overridable: bool | None) -> set
     listed = {value.name for value in model.graph.input}
     stored = initializers(model.graph)
     both = listed & stored.keys()
-    if overridable is False or (overridable is None and model.ir_version < _FIRST_IR_WITH_DEFAULTS):
+    if overridable is False or (overridable is None and model.ir_version < FIRST_IR_WITH_DEFAULTS):
         return both
     dense = {name: tensor for name in both if isinstance(tensor := stored[name], onnx.TensorProto)}
     unsupported = {name for name, tensor in dense.items() if tensor.data_type not in dtypes.ONNX_CODES}

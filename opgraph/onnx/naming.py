@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from opgraph import dtypes
+
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # registered operators have this opset's meaning
+FIRST_IR_WITH_DEFAULTS = 4  # until then, every initializer had to be listed as an input
+
+CODES = {dtype: code for code, dtype in dtypes.ONNX_CODES.items()}
 
 OWN_DOMAIN = "ai.opgraph"  # of operators that ONNX lacks, and of those that users register without a domain
 OWN_VERSION = 1

@@ -167,7 +167,7 @@ class Loop(_ControlFlow):
             runs = None
 
         def arguments(scope: Scope, carried: list[Tensor]) -> list[Tensor]:
-            shape, last = self.counter_shape, None if limit is None or ctx.known(limit <= 0) else limit - 1
+            shape, last = self.declared_shapes[0], None if limit is None or ctx.known(limit <= 0) else limit - 1
             iteration = Tensor("iteration", TensorType(INT64, shape), is_known=True)
             iteration.elements = as_elements([scope.inner.fresh_size(0, last)], shape)
             return [iteration, self.entering_condition(), *carried, *captured]
@@ -187,16 +187,13 @@ class Loop(_ControlFlow):
         return iterations.carried(count) + iterations.stacked(length, [0] * len(body.outputs))
 
     @property
-    def counter_shape(self) -> tuple[int, ...]:
-        """The iteration number is a scalar, unless the body declares a vector."""
-        return self._declared_shape(0)
+    def declared_shapes(self) -> list[tuple[int, ...]]:
+        """The iteration number and the condition are scalars, unless the body declares vectors."""
+        return [(1,) * len(formal.type.shape or ()) for formal in self.body.draft.inputs[:2]]
 
     def entering_condition(self) -> Tensor:
         """The body's second input: it runs only while this is true."""
-        return Tensor.constant("condition", np.ones(self._declared_shape(1), BOOL))
-
-    def _declared_shape(self, index: int) -> tuple[int, ...]:
-        return (1,) * len(self.body.draft.inputs[index].type.shape or ())
+        return Tensor.constant("condition", np.ones(self.declared_shapes[1], BOOL))
 
 
 @register_op("Scan")

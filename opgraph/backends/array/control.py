@@ -70,7 +70,7 @@ class If(_ControlFlow):
 @array_kernel("Loop")
 class Loop(_ControlFlow):
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        self._carried = len(inputs) - 2 - self.op.captured
+        self._carried, self._counter_shape = len(inputs) - 2 - self.op.captured, self.op.declared_shapes[0]
         formal = [None, self.op.entering_condition().data, *[None] * self._carried]
         self._body = self._subgraph(self.op.body, formal, inputs)
 
@@ -84,7 +84,7 @@ class Loop(_ControlFlow):
         for iteration in itertools.count() if trip_count is None else range(trip_count.item()):
             if not goes_on:
                 break
-            verdict, *results = self._body(np.full(self.op.counter_shape, iteration, INT64), None, *carried, *captured)
+            verdict, *results = self._body(np.full(self._counter_shape, iteration, INT64), None, *carried, *captured)
             carried = results[: self._carried]
             rows.append(results[self._carried :])
             goes_on = not heeds_body or self.device.download(verdict).item()

@@ -1,0 +1,340 @@
+"""Writes a graph's nodes as ONNX's, at one opset."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from opgraph import dims, dtypes, ops
+from opgraph.builder import Graph
+from opgraph.builder.draft import Draft
+from opgraph.errors import UnsupportedError
+from opgraph.infer.foreign import Foreign
+from opgraph.infer.knowledge import Knowledge
+from opgraph.ir import Body, Node, Requirement, Tensor, TensorType
+from opgraph.onnx.downgrade import Inexpressible, express, onnx_name
+from opgraph.onnx.exact import write_attribute
+from opgraph.onnx.formulas import formula_of
+from opgraph.onnx.functions import schema_of
+from opgraph.onnx.naming import CODES, FIRST_IR_WITH_DEFAULTS, NEWEST_OPSET, OWN_DOMAIN, OWN_VERSION
+from opgraph.onnx.notes import Notes, Stated
+from opgraph.onnx.steps import read_steps
+from opgraph.onnx.tensors import HostArray
+from opgraph.onnx.types import write_type
+
+_FIRST_IR_WITH_OVERLOADS = 10
+
+# What to do with a standard node that the opset cannot hold just as it is. "inline" and "call" both convert it
+# where they can; otherwise its formula takes its place, or becomes a function that it calls.
+Fallback = Literal["refuse", "inline", "call"]
+
+
+class OpsetLacks(UnsupportedError):
+    """Another opset may do."""
+
+
+class Export:
+    """A model with its weights left out, since where they go depends on their total size."""
+
+    def __init__(self, graph: Graph, opset: int, fallback: Fallback) -> None:
+        self.model = ModelProto(producer_name="opgraph")
+        self.opset, self.fallback = opset, fallback
+        self.weights: list[tuple[TensorProto, HostArray]] = []
+        self.domains = {"": opset}
+        self.taken: set[str] = set()  # ONNX lets no subgraph use a name of the graphs around it
+        self.model.graph.name = "main"
+        _Writer(self, graph.draft, self.model.graph).main().write(self.model)
+        self.model.opset_import.extend(itertools.starmap(helper.make_opsetid, self.domains.items()))
+        needed = _FIRST_IR_WITH_OVERLOADS if self.model.functions else FIRST_IR_WITH_DEFAULTS
+        self.model.ir_version = max(helper.find_min_ir_version_for(self.model.opset_import[:1]), needed)
+
+
+class _Writer:
+    """For one graph, subgraph or function."""
+
+    def __init__(self, export: Export, draft: Draft, target: GraphProto | FunctionProto) -> None:
+        self._export, self._draft, self._target = export, draft, target
+        self._names: dict[Tensor, str] = {}
+        self._node_names: set[str] = set()
+        self._computed = {tensor for node in draft.nodes for tensor in node.outputs}
+        self._defined = {*draft.inputs, *self._computed}
+        self._notes = Notes()
+
+    def main(self) -> Notes:
+        graph, draft = self._graph, self._draft
+        for tensor in draft.inputs:
+            write_type(graph.input.add(name=self._claim(tensor, tensor.name)), tensor.type)
+            if tensor.name in draft.defaults:
+                self._add_weight(tensor.name, draft.defaults[tensor.name])
+        for value, tensor in zip(self._contents(is_main=True), draft.outputs.values()):
+            write_type(value, tensor.type)
+        return self._notes
+
+    def subgraph(self, formal_shapes: Sequence[tuple[int, ...]], captured: Sequence[str]) -> None:
+        """Shapes are not declared, but for these first ones, since they may change from one trip to the next."""
+        draft, own = self._draft, len(self._draft.inputs) - len(captured)
+        for tensor, shape in itertools.zip_longest(draft.inputs[:own], formal_shapes):
+            value = self._graph.input.add(name=self._claim(tensor, tensor.name))
+            write_type(value, TensorType(tensor.type.dtype, shape))
+        self._names.update(zip(draft.inputs[own:], captured))
+        for value, tensor in zip(self._contents(is_main=False), draft.outputs.values()):
+            write_type(value, TensorType(tensor.type.dtype, None))
+        self._notes.types = {tensor.name: str(tensor.type) for tensor in draft.inputs}
+        self._notes.captured = list(captured)
+        self._notes.write(self._graph)
+
+    @property
+    def _graph(self) -> GraphProto:
+        assert isinstance(self._target, GraphProto)
+        return self._target
+
+    @functools.cached_property
+    def _knowledge(self) -> Knowledge:
+        return Knowledge.of(self._draft.program())
+
+    def _contents(self, is_main: bool) -> list[onnx.ValueInfoProto]:
+        """Write the nodes and the notes. Returns the outputs."""
+        draft, notes = self._draft, self._notes
+        outputs, aliases = self._name_outputs(is_main)
+        for tensor in (*draft.tensors.values(), *(y for node in draft.nodes for y in node.outputs)):
+            if tensor not in self._names:
+                self._claim(tensor, tensor.name)
+        read = {tensor for node in draft.nodes for tensor in node.inputs}
+        for tensor in (*(t for t in draft.tensors.values() if t not in read), *draft.outputs.values()):
+            self._name(tensor)  # a constant that a node reads waits for it, since it may become an attribute
+        for node in draft.nodes:
+            self._write(node)
+        for alias, tensor in aliases.items():
+            self._add("Identity", [tensor], [alias], f"{alias}/alias")
+        own = set(draft.tensors.values()).difference(draft.inputs)
+        notes.names = {name: t.name for t, name in self._names.items() if t in own and name != t.name}
+        notes.outputs = {written: name for written, name in zip(outputs, draft.outputs) if written != name}
+        notes.aliases = list(aliases)
+        notes.requirements = [self._stated(entry) for entry in draft.knowledge.requirements if entry.node is None]
+        return [self._graph.output.add(name=name) for name in outputs]
+
+    def _name_outputs(self, is_main: bool) -> tuple[list[str], dict[str, Tensor]]:
+        """A value takes the name of its output where it can; the other outputs need a node to give them theirs."""
+        draft = self._draft
+        pinned = [x for node in draft.nodes if isinstance(node.op, Foreign) for x in node.inputs[sum(node.op.slots) :]]
+        for tensor in pinned:  # the subgraphs of a foreign node read these by name
+            if tensor is not None and tensor not in self._names:
+                self._claim(tensor, tensor.name)
+        outputs, aliases = [], {}
+        for name, tensor in draft.outputs.items():
+            may_be_output = is_main or tensor in self._computed
+            if not is_main and draft.tensors.get(name) in draft.inputs:
+                name += "/output"
+            if may_be_output and tensor not in self._names:
+                outputs.append(self._claim(tensor, name))
+            elif may_be_output and self._names[tensor] == name:
+                outputs.append(name)
+            else:
+                outputs.append(self._unused(name))
+                aliases[outputs[-1]] = tensor
+        return outputs, aliases
+
+    def _stated(self, requirement: Requirement) -> Stated:
+        draft, places = self._draft, {}
+        for symbol in sorted(requirement.condition.symbols):
+            tensor, axis = draft.sources.get(dims.symbol(symbol), (None, 0))
+            if tensor in self._names:
+                places[symbol] = self._names[tensor], axis
+        position = draft.stated_at.get(requirement.condition, 0)
+        after = self._names[draft.nodes[position - 1].outputs[0]] if position else None
+        return Stated(str(requirement.condition), requirement.why, after, places)
+
+    def _unused(self, stem: str) -> str:
+        """The stem itself if it is free, and otherwise a name that nothing in this graph has or will want."""
+        taken, name = self._export.taken, stem
+        for number in itertools.count(1):
+            if name not in taken and (number == 1 or not (name in self._draft.tensors or name in self._draft.outputs)):
+                break
+            name = f"{stem}_{number}"
+        taken.add(name)
+        return name
+
+    def _claim(self, tensor: Tensor, name: str) -> str:
+        self._names[tensor] = self._unused(name)
+        return self._names[tensor]
+
+    def _name(self, tensor: Tensor | None) -> str:
+        """A constant is written when it is first named here."""
+        if tensor is None:
+            return ""
+        name = self._names.get(tensor) or self._claim(tensor, tensor.name or "constant")
+        if tensor not in self._defined:
+            assert tensor.data is not None
+            self._defined.add(tensor)
+            self._add_weight(name, tensor.data)
+        return name
+
+    def _add_weight(self, name: str, array: HostArray) -> None:
+        if isinstance(self._target, FunctionProto):
+            self._add("Constant", [], [name], "", [write_attribute("value", array)])
+        else:
+            proto = self._target.initializer.add(name=name, data_type=CODES[array.dtype], dims=array.shape)
+            self._export.weights.append((proto, array))
+
+    def _add(
+        self,
+        op_type: str,
+        inputs: Iterable[Tensor | None],
+        outputs: Sequence[str],
+        name: str,
+        attributes: Iterable[AttributeProto] = (),
+    ) -> NodeProto:
+        names = list(map(self._name, inputs))
+        while name and name in self._node_names:
+            name += "_"
+        self._node_names.add(name)
+        return self._target.node.add(op_type=op_type, input=names, output=outputs, name=name, attribute=attributes)
+
+    def _write(self, node: Node) -> None:
+        if isinstance(node.op, Foreign):
+            self._foreign(node)
+        elif (op_type := onnx_name(node.op)) is None:
+            self._own(node)
+        else:
+            try:
+                self._standard(node, op_type)
+            except Inexpressible as lack:
+                self._substitute(node, op_type, lack)
+
+    def _standard(self, node: Node, op_type: str) -> None:
+        call, schema = express(node, op_type, self._export.opset)
+        if call.is_converted and self._export.fallback == "refuse":
+            raise Inexpressible("it would have to be converted")
+        proto = self._add(op_type, call.inputs, self._outputs(node), node.name, _attributes(call.attributes, schema))
+        for name, value in call.attributes.items():
+            if isinstance(value, Graph):
+                captured = list(map(self._name, node.inputs[len(node.inputs) - node.op.captured :]))
+                body = proto.attribute.add(name=name, type=AttributeProto.GRAPH).g
+                body.name = f"{proto.name}/{name}"
+                shapes = node.op.declared_shapes if isinstance(node.op, ops.Loop) else ()
+                _Writer(self._export, value.draft, body).subgraph(shapes, captured)
+
+    def _substitute(self, node: Node, op_type: str, lack: Inexpressible) -> None:
+        """For a standard operator that this opset cannot hold."""
+        export = self._export
+        try:
+            call, schema = express(node, op_type, NEWEST_OPSET)
+        except Inexpressible:  # it takes more than ONNX's operator ever has
+            self._own(node)
+            return
+        error = OpsetLacks(f"{node.label} cannot be saved at opset {export.opset}: {lack}; choose a later opset")
+        newest = NodeProto(op_type=op_type, attribute=_attributes(call.attributes, schema))
+        newest.input.extend(f"x{index}" if x else "" for index, x in enumerate(call.inputs))
+        newest.output.extend(f"y{index}" for index in range(len(node.outputs)))
+        body = export.fallback != "refuse" and formula_of(node, newest, self._knowledge)
+        if not body or any(isinstance(inner.op, Foreign) for inner in body.nodes):
+            raise error
+        try:
+            if export.fallback == "call" and isinstance(self._target, GraphProto):
+                self._call(node, body)
+            else:
+                self._inline(body, self._outputs(node))
+        except OpsetLacks:
+            raise error from None
+
+    def _inline(self, body: Body, outputs: Sequence[str]) -> None:
+        made = {tensor for inner in body.nodes for tensor in inner.outputs}
+        self._defined |= made
+        for tensor, name in zip(body.outputs, outputs):
+            if tensor in made:
+                self._names.setdefault(tensor, name)
+        for inner in body.nodes:
+            self._write(inner)
+        for tensor, name in zip(body.outputs, outputs):
+            if self._names.get(tensor) != name:
+                self._add("Identity", [tensor], [name], "")
+
+    def _call(self, node: Node, body: Body) -> None:
+        """opgraph loads the node as its own operator, and other runtimes run the function."""
+        proto, functions = self._own(node), self._export.model.functions
+        proto.overload = str(len(functions))
+        function = functions.add(domain=proto.domain, name=proto.op_type, overload=proto.overload)
+        function.attribute.extend(attribute.name for attribute in proto.attribute)
+        writer = _Writer(self._export, Draft(self._knowledge), function)
+        writer._knowledge = self._knowledge
+        for tensor in node.inputs[: len(proto.input)]:
+            function.input.append(self._unused("input"))
+            if tensor is not None:
+                writer._names[tensor] = function.input[-1]
+                writer._defined.add(tensor)
+        function.output.extend(self._unused("output") for _ in node.outputs)
+        writer._inline(body, function.output)
+        function.opset_import.extend(itertools.starmap(helper.make_opsetid, self._export.domains.items()))
+
+    def _own(self, node: Node) -> NodeProto:
+        """Defaults are written too, so that the file keeps its meaning if they change."""
+        domain, _, op_type = node.op.op_name.rpartition("::")
+        attributes = []
+        for field in attrs.fields(type(node.op)):
+            value = getattr(node.op, field.name)
+            try:
+                if field.init and not (value is None and field.default is None):
+                    attributes.append(write_attribute(field.name, value))
+            except TypeError as error:
+                if value is not field.default:
+                    raise UnsupportedError(f"{node.label} cannot be saved: in {field.name}, {error}") from None
+        inputs = list(node.inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        proto = self._add(op_type, inputs, self._outputs(node), node.name, attributes)
+        proto.domain = domain or OWN_DOMAIN
+        self._export.domains.setdefault(proto.domain, OWN_VERSION)
+        self._declare(node)
+        return proto
+
+    def _foreign(self, node: Node) -> None:
+        op, export, operands = node.op, self._export, iter(node.inputs)
+        if op.domain:
+            export.domains[op.domain] = max(op.version, export.domains.get(op.domain, 0))
+        elif _since(op.op_type, op.version) != _since(op.op_type, export.opset):
+            raise OpsetLacks(
+                f"{node.label} cannot be saved at opset {export.opset}: it came from opset {op.version}, "
+                "and opgraph cannot convert an operator that it does not know"
+            )
+        inputs = [next(operands) if given else None for given in op.slots]
+        proto = self._add(op.op_type, inputs, self._outputs(node), node.name, op.attributes)
+        proto.domain = op.domain
+        if not set(read_steps([proto])[0].captures) <= set(map(self._name, operands)):
+            raise UnsupportedError(f"{node.label} cannot be saved: its subgraph reads a value that has been renamed")
+        if any(t.data_location == TensorProto.EXTERNAL for a in proto.attribute for t in (a.t, *a.g.initializer)):
+            raise UnsupportedError(f"{node.label} cannot be saved: it holds external data that opgraph cannot read")
+        self._declare(node)
+
+    def _outputs(self, node: Node) -> list[str]:
+        return list(map(self._name, node.outputs))
+
+    def _declare(self, node: Node) -> None:
+        """The dtypes of a node that a reader may not know, so that it can go on past it."""
+        for tensor in node.outputs:
+            if tensor.type.dtype is not dtypes.UNKNOWN and isinstance(self._target, GraphProto):
+                write_type(self._target.value_info.add(name=self._name(tensor)), TensorType(tensor.type.dtype, None))
+
+
+def _since(op_type: str, opset: int) -> int:
+    schema = schema_of("", op_type, opset)
+    return schema.since_version if schema else -opset
+
+
+def _attributes(values: dict[str, Any], schema: onnx.defs.OpSchema) -> list[AttributeProto]:
+    """All but the graphs. Only floats need their exact values: the operator converts the rest back."""
+    written = []
+    for name, value in values.items():
+        kind = int(schema.attributes[name].type)
+        if kind in (AttributeProto.FLOAT, AttributeProto.TENSOR) or (kind == AttributeProto.FLOATS and value):
+            written.append(write_attribute(name, value))
+        elif kind != AttributeProto.GRAPH:
+            plain = CODES[value] if isinstance(value, np.dtype) else int(value) if isinstance(value, bool) else value
+            written.append(helper.make_attribute(name, plain, attr_type=kind))
+    return written

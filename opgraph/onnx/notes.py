@@ -1,0 +1,124 @@
+"""What a saved graph needs, beyond ONNX's own fields, to come back whole. docs/saving.md gives the format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+from attrs.validators import deep_iterable, deep_mapping, instance_of, optional
+from onnx import GraphProto, ModelProto
+
+from opgraph import dims, dtypes
+from opgraph.builder.draft import Draft
+from opgraph.dims import Size
+from opgraph.dims.condition import map_sizes
+from opgraph.dims.expr import substitute
+from opgraph.errors import ModelError, UnsupportedError
+from opgraph.ir import Tensor
+from opgraph.ir.types import split_type
+from opgraph.onnx.naming import OWN_DOMAIN
+
+FORMAT_VERSION = 1
+
+_TEXT = instance_of(str)
+
+
+def _texts() -> Any:
+    return attrs.field(factory=list, validator=deep_iterable(_TEXT, instance_of(list)))
+
+
+def _table(value: Any = _TEXT) -> Any:
+    return attrs.field(factory=dict, validator=deep_mapping(_TEXT, value, instance_of(dict)))
+
+
+def _places(table: Any) -> dict[str, tuple[str, int]]:
+    return {symbol: (str(name), int(axis)) for symbol, (name, axis) in dict(table).items()}
+
+
+@attrs.frozen
+class Stated:
+    """A requirement of the user's."""
+
+    condition: str = attrs.field(validator=_TEXT)
+    why: str = attrs.field(default="", validator=_TEXT)
+    after: str | None = attrs.field(default=None, validator=optional(_TEXT))  # an output of the node before it
+    places: dict[str, tuple[str, int]] = attrs.field(factory=dict, converter=_places)  # symbol -> value and axis
+
+
+@attrs.define
+class Notes:
+    """For one graph or subgraph. Every value is called by its name in the file."""
+
+    names: dict[str, str] = _table()  # of the values that the file had to call otherwise
+    outputs: dict[str, str] = _table()  # likewise, of the outputs
+    aliases: list[str] = _texts()  # the outputs of Identity nodes that only give a value another name
+    types: dict[str, str] = _table()  # of a subgraph's inputs, captured ones too, by their own names and in order
+    captured: list[str] = _texts()
+    requirements: list[Stated] = attrs.Factory(list)
+    fixed: dict[str, Size] = attrs.field(factory=dict, init=False)  # by the loader's option `dims`
+
+    @classmethod
+    def read(cls, owner: ModelProto | GraphProto) -> Notes | None:
+        text = next((entry.value for entry in owner.metadata_props if entry.key == OWN_DOMAIN), None)
+        if text is None:
+            return None
+        try:
+            fields = dict(json.loads(text))
+            if (version := fields.pop("version", None)) != FORMAT_VERSION:
+                raise UnsupportedError(
+                    f"the model was saved in format {version!r:.20} of opgraph, and this release reads {FORMAT_VERSION}"
+                )
+            return cls(**fields | {"requirements": [Stated(**entry) for entry in fields.get("requirements", ())]})
+        except (ValueError, TypeError, RecursionError, OverflowError) as error:
+            raise ModelError(f"the model's metadata {OWN_DOMAIN!r} is malformed: {error.args[0]!s:.200}") from None
+
+    def write(self, owner: ModelProto | GraphProto) -> None:
+        fields = {name: value for name, value in attrs.asdict(self).items() if value}
+        owner.metadata_props.add(key=OWN_DOMAIN, value=json.dumps({"version": FORMAT_VERSION, **fields}))
+
+    def add_inputs(self, draft: Draft) -> list[Tensor]:
+        """Declare a subgraph's inputs as they were."""
+        tensors = []
+        for name, text in self.types.items():
+            dtype, shape = split_type(text.replace("?[", "bool["))
+            tensors.append(draft.add_input(name, dtypes.UNKNOWN if text.startswith("?") else dtype, shape))
+        return tensors
+
+    def state_due(self, draft: Draft, values: Mapping[str, Tensor]) -> None:
+        """State each requirement where the user did, so that the same formulas and requirements follow."""
+        while self.requirements and (self.requirements[0].after is None or self.requirements[0].after in values):
+            _state(self.requirements.pop(0), draft, values, self.fixed)
+
+    def finish(self, draft: Draft, values: Mapping[str, Tensor]) -> None:
+        """Undo what ONNX's rules for names made the file do."""
+        for stated in self.requirements:  # another tool has removed the nodes that they came after
+            _state(stated, draft, values, self.fixed)
+        self._drop_aliases(draft, [values[name] for name in self.aliases if name in values])
+        renamed = {name: draft.tensors.pop(name) for name in self.names if name in draft.tensors}
+        for name, tensor in renamed.items():
+            tensor.name = self.names[name] if self.names[name] not in draft.tensors else draft.unused_name(name)
+            draft.tensors[tensor.name] = tensor
+        draft.outputs = {self.outputs.get(name, name): tensor for name, tensor in draft.outputs.items()}
+
+    @staticmethod
+    def _drop_aliases(draft: Draft, aliases: Sequence[Tensor]) -> None:
+        unread = set(aliases).difference(*(node.inputs for node in draft.nodes))
+        dropped = [node for node in draft.nodes if node.outputs[0] in unread and node.op.op_name == "Identity"]
+        originals: dict[Tensor, Any] = {node.outputs[0]: node.inputs[0] for node in dropped}
+        draft.nodes[:] = [node for node in draft.nodes if node.outputs[0] not in originals]
+        draft.outputs = {name: originals.get(tensor, tensor) for name, tensor in draft.outputs.items()}
+        for alias in originals:
+            del draft.tensors[alias.name]
+
+
+def _state(stated: Stated, draft: Draft, values: Mapping[str, Tensor], fixed: Mapping[str, Size]) -> None:
+    """The loader's options may have given the sizes other names or values, so each is looked up where it stood."""
+    sizes = dict(fixed)
+    for symbol, (name, axis) in stated.places.items():
+        shape = values[name].type.shape if name in values else None
+        if shape and 0 <= axis < len(shape):
+            sizes[symbol] = shape[axis]
+    condition = map_sizes(dims.parse_condition(stated.condition), lambda size: substitute(size, sizes))
+    draft.require(condition, stated.why, f"{stated.condition}, as the saved model does")

@@ -1,0 +1,116 @@
+"""`save`: a graph as an ONNX file."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from opgraph.builder import Graph
+from opgraph.errors import GraphError, ModelError
+from opgraph.onnx.exporter import Export, Fallback, OpsetLacks
+from opgraph.onnx.files import MAX_BYTES, TEXT_SUFFIXES
+from opgraph.onnx.naming import NEWEST_OPSET, OLDEST_OPSET
+from opgraph.onnx.tensors import HostArray
+
+_PREFERRED = range(18, 29)  # onnxruntime 1.32 runs these; older ones would turn the axes of reductions into attributes
+_SMALL = 4096  # bytes of a tensor that stays in the model even with external data, since it may decide shapes
+_FRAMING = 32  # bytes that a tensor's data adds to the model, at most
+_PAGE = 4096
+
+
+def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
+    """Write a graph as an ONNX model, from which `load` gives it back whole. The file is replaced atomically.
+
+    By default, the opset is the lowest from 18 on that holds every node. At a chosen one, nodes are converted
+    where the meaning stays the same, and otherwise refused. Above 2 GB, the weights go in a second file beside it.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"save takes an og.Graph and then a path, not {graph!r:.80}")
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"save needs a path to write to, not {path!r:.80}")
+    if Path(path).suffix in TEXT_SUFFIXES:
+        raise ModelError(f"save writes ONNX's binary form, but {Path(path).suffix} stands for its text syntax")
+    if opset is not None and (type(opset) is not int or not OLDEST_OPSET <= opset <= NEWEST_OPSET):
+        raise ModelError(f"opset must be an int from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
+    export = _at_default_opset(graph) if opset is None else Export(graph, opset, "inline")
+    target, weights = Path(os.path.realpath(path)), export.weights
+
+    data = None
+    if export.model.ByteSize() + sum(array.nbytes + _FRAMING for _, array in weights) >= MAX_BYTES:
+        data = _write_external(target, [(proto, array) for proto, array in weights if array.nbytes > _SMALL])
+    for proto, array in weights:
+        if not proto.external_data:
+            proto.raw_data = array.tobytes()
+    write_atomically(target, [export.model.SerializeToString()])
+    _remove_old_data(target, but=data)
+
+
+def _at_default_opset(graph: Graph) -> Export:
+    attempts: list[tuple[int, Fallback]] = [(opset, "refuse") for opset in _PREFERRED]
+    attempts += [(opset, "call") for opset in (*_PREFERRED, NEWEST_OPSET)]
+    # An operator that opgraph does not know may tie the model to the old opset that it came from.
+    attempts += [(opset, "inline") for opset in reversed(range(OLDEST_OPSET, _PREFERRED.start))]
+    for opset, fallback in attempts:
+        with contextlib.suppress(OpsetLacks):
+            return Export(graph, opset, fallback)
+    return Export(graph, NEWEST_OPSET, "refuse")  # for its error
+
+
+def write_atomically(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview]) -> None:
+    """Whatever happens, the path holds either its old contents or all of the new."""
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        if target.exists() and not target.is_file():
+            raise ModelError(f"cannot write {os.fspath(path)!r}: it exists, and is not a regular file")
+        with partial.open("xb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise ModelError(f"cannot write {os.fspath(path)!r}: {error.strerror or error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _write_external(model: Path, weights: Sequence[tuple[TensorProto, HostArray]]) -> Path:
+    """The file is named by its contents, so the model that is being replaced keeps its own data until it is gone."""
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        for _, array in weights:
+            yield array.reshape(-1).view(np.uint8).data
+            yield bytes(-array.nbytes % _PAGE)
+
+    digest = hashlib.sha256()
+    for chunk in chunks():
+        digest.update(chunk)
+    path = model.with_name(f"{model.name}.{digest.hexdigest()[:16]}.data")
+    write_atomically(path, chunks())
+    offset = 0
+    for proto, array in weights:
+        proto.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": path.name, "offset": offset, "length": array.nbytes}.items():
+            proto.external_data.add(key=key, value=str(value))
+        offset += array.nbytes + -array.nbytes % _PAGE
+    return path
+
+
+def _remove_old_data(model: Path, but: Path | None) -> None:
+    """Only the files that an earlier save to this very path wrote."""
+    with contextlib.suppress(OSError):
+        for path in model.parent.iterdir():
+            if path != but and re.fullmatch(re.escape(model.name) + r"\.[0-9a-f]{16}\.data", path.name):
+                path.unlink()
