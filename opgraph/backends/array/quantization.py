@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from opgraph import ops
 from opgraph.backends.array.common import array_kernel
 from opgraph.backends.array.convolution import conv
 from opgraph.backends.array.linalg import product, widened
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, accumulator, limits
-from opgraph.ops.convolution import Convolution
 from opgraph.ops.quantization import Scaling
 
 
@@ -74,7 +75,7 @@ def _matrix_sums(xp: ArrayModule, a: Array, a_zero_point: Array | None, b: Array
 
 def _window_sums(
     xp: ArrayModule,
-    op: Convolution,
+    op: Any,  # with the attributes of a Conv
     x: Array,
     x_zero_point: Array | None,
     w: Array,
