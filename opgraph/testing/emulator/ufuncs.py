@@ -34,7 +34,8 @@ class Ufunc:
             if len(targets) == 1 and options.get("casting") == "unsafe":
                 targets[0][...] = cast(np.asarray(self._numpy(*inputs, **options)), targets[0].dtype)
                 return outs[0]
-            return to_device(self._numpy(*inputs, *targets, order="C", **options), outs)
+            out = (*targets, *[None] * (self._numpy.nout - len(targets)))
+            return to_device(self._numpy(*inputs, out=out, order="C", **options), outs)
 
     def outer(self, A: DeviceArray, B: DeviceArray, **options: Any) -> Any:
         return self(A[(..., *[None] * B.ndim)], B, **options)
