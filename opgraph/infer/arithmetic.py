@@ -10,7 +10,7 @@ from typing import Any
 from opgraph import dims, dtypes
 from opgraph.dims import Condition, Expr, Size, Truth
 from opgraph.dims.condition import Comparison, Junction
-from opgraph.dims.expr import terms_of
+from opgraph.dims.expr import Atom, terms_of
 from opgraph.dims.parser import MAX_WEIGHT
 from opgraph.dtypes import DType
 from opgraph.infer.context import Context
@@ -18,6 +18,8 @@ from opgraph.ir import Element, Ratio
 
 # A formula may be assumed to fit its dtype only if that leaves room for sizes up to this.
 _ROOM = 2**12
+# Memory bounds a product of different sizes, so an int64 that fits with any one size this long needs no assumption.
+_LONG = 2**28
 _FRACTION_BITS = {dtypes.BFLOAT16: 7, dtypes.FLOAT16: 10, dtypes.FLOAT32: 23, dtypes.FLOAT64: 52}
 
 
@@ -158,7 +160,21 @@ def _within(ctx: Context, size: Size, low: int, high: int, dtype: DType) -> Size
         return None
     size = ctx.simplify(size)
     roomy = max(map(abs, terms_of(size).values())) * _ROOM <= high
-    if roomy and dtype == dtypes.INT64:  # no real tensor is large enough to overflow it
+    if roomy and dtype == dtypes.INT64 and all(_magnitude(size, name) <= high for name in dims.symbols_of(size)):
         return size
     fits = (size >= low) & (size <= high)
     return size if (ctx.assume(fits, f"{size} fits {dtype} exactly") if roomy else ctx.known(fits)) else None
+
+
+def _magnitude(size: Size, long: str) -> int:
+    """A bound on |size| while the symbol `long` is at most _LONG and the others are at most 2."""
+
+    def of_atom(atom: Atom) -> int:
+        if atom.kind == "symbol":
+            return _LONG if atom.key == long else 2
+        if atom.kind == "floordiv":
+            dividend, divisor = atom.args
+            return _magnitude(dividend, long) // (abs(divisor) if isinstance(divisor, int) else 1) + 1
+        return max(_magnitude(arg, long) for arg in atom.args)
+
+    return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in terms_of(size).items())

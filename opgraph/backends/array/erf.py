@@ -54,5 +54,5 @@ def _coefficients(dtype: DType) -> list[float]:
     for _ in range(2):  # the second pass fits the rounding errors of the first
         rest = logs / a + a - np.polynomial.polynomial.polyval(u, coefficients)
         fit = np.polynomial.Chebyshev.fit(u, rest, degree, w=1 / (1 + a))
-        coefficients += fit.convert(kind=np.polynomial.Polynomial).coef
+        coefficients += fit.convert(kind=np.polynomial.Polynomial).coef.astype(float)
     return list(map(float, coefficients))
