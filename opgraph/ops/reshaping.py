@@ -46,6 +46,16 @@ class Size(Primitive):
         return (x.size,)
 
 
+@register_op("Identity")
+class Identity(Primitive):
+    """x itself. A constant of any size stays one: exporters share weights this way."""
+
+    infers_tensors = True
+
+    def infer_shape(self, ctx: Context, x: Operand) -> list[ir.Tensor]:
+        return [x.tensor]
+
+
 class _View(Primitive):
     """The output holds the elements of x in the same order."""
 
@@ -53,14 +63,6 @@ class _View(Primitive):
 
     def infer_values(self, ctx: Context, x: Operand, *others: Operand | None) -> Elements | None:
         return elements_of(x.tensor)
-
-
-@register_op("Identity")
-class Identity(_View):
-    """x itself."""
-
-    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
-        return x.shape
 
 
 @register_op("Flatten")

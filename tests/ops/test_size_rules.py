@@ -220,3 +220,24 @@ def test_pad(mode):
 
     for pads in itertools.product([0, 1, 5, -2, "A", "A - 2", "-N"], repeat=2):
         hold("Pad", ["N"], [list(pads)], reference, mode=mode)
+
+
+def test_large_constants_keep_their_data():
+    g, weights = og.Graph(), np.arange(1000.0)
+    y = g.apply("Identity", g.apply("Constant", value=weights))
+    np.testing.assert_array_equal(y.tensor.data, weights, strict=True)
+    g.output(y=y)
+    np.testing.assert_array_equal(og.compile(g).run({})["y"], weights, strict=True)
+
+
+def test_known_elements_travel_beside_unknown_ones():
+    g = og.Graph()
+    x, fed = g.input("x", "float32", ("N",)), g.input("fed", "int64", ())
+    sizes = g.apply("Concat", g.apply("Shape", x), g.apply("Unsqueeze", fed, [0]), axis=0)
+    sizes = g.apply("Flatten", g.apply("Expand", g.apply("Identity", sizes), [1, 2]))
+    sizes = g.apply("Pad", g.apply("Tile", g.apply("Squeeze", sizes), [2]), [1, -1], 3)
+    sizes = g.apply("ScatterND", g.apply("GatherElements", sizes, [1, 2, 0, 2]), [[3]], [1])
+    y = g.apply("ConstantOfShape", sizes)
+    assert str(y.type) == "float32[N, u0, 3, 1]"
+    g.output(y=y)
+    assert og.compile(g).run({"x": np.ones(2, "float32"), "fed": np.array(5)})["y"].shape == (2, 5, 3, 1)
