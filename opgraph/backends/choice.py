@@ -122,7 +122,8 @@ class Candidates:
         kernel.threads, kernel.forced = self._settings.threads, node.op.op_name in self._settings.kernels
         inputs: list[Any] = [tensor and TensorInfo(tensor.type.dtype, data=tensor.data) for tensor in node.inputs]
         try:
-            kernel.init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs])
+            with device.in_order():
+                kernel.init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs])
         except Decline as reason:
             return str(reason) or "no reason given"
         return kernel

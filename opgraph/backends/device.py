@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import pkgutil
@@ -78,6 +79,10 @@ class Device(ABC):
     @abstractmethod
     def download(self, array: Array) -> HostArray:
         """The array's contents on the host, once the work that writes it is done."""
+
+    def in_order(self) -> contextlib.AbstractContextManager[None]:
+        """A context for work outside a run, which every later run on any thread must come after."""
+        return contextlib.nullcontext()
 
     def protect(self, array: Array) -> Array:
         """A view that kernels cannot write to, where the device has such a thing."""

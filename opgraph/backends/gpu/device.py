@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,11 @@ _WITHOUT_GPU = "or use device='cpu' (device='gpu-emulated' checks GPU kernels wi
 
 
 class GpuDevice(Device):
-    """The card that is current when the device is first used."""
+    """The card that is current when the device is first used.
+
+    All runs share one CUDA stream. Plans are shared between threads, so that orders a run after whatever another
+    thread's `init` or `resize` put on the card, and keeps the memory of an evicted plan from being reused too soon.
+    """
 
     name = "gpu"
     kind = "gpu"
@@ -31,11 +36,17 @@ class GpuDevice(Device):
     def __init__(self, xp: ArrayModule | None = None, compiler: Compiler = compile_for_gpu) -> None:
         self.xp = xp or _usable_cupy()
         self._card: int = self.xp.cuda.Device().id
+        self.queue = self.xp.cuda.Stream(non_blocking=True)
         register_target(self.xp, compiler)
 
     def on_card(self) -> Any:
         """A context in which this is the current card, whichever the calling thread had chosen."""
         return self.xp.cuda.Device(self._card)
+
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[None]:
+        with self.on_card(), self.queue:
+            yield
 
     def open_stream(self, threads: int) -> GpuStream:
         return GpuStream(self, threads)
@@ -63,7 +74,7 @@ class GpuDevice(Device):
         return arena[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
 
     def upload(self, array: HostArray) -> Array:
-        """Waits for the copy, because constants are shared with the streams of other threads."""
+        """Waits for the copy, so that the array is ready on any stream, and the host may reuse its own."""
         with self.on_card():
             return self.xp.asarray(array, order="C", blocking=True)
 
@@ -75,9 +86,7 @@ class GpuDevice(Device):
 class GpuStream(Stream):
     def __init__(self, device: GpuDevice, threads: int) -> None:
         super().__init__(device.xp, threads)
-        self._device = device
-        with device.on_card():
-            self._cuda = self.xp.cuda.Stream(non_blocking=True)
+        self._device, self._cuda = device, device.queue
 
     def fail_if(self, wrong: Array, message: str, values: Array | None = None) -> None:
         flag = ErrorFlag(message, self.node)
