@@ -4,6 +4,7 @@ from opgraph import ops  # noqa: F401
 from opgraph.backends import array, cpu  # noqa: F401
 from opgraph.backends.device import DEVICES
 from opgraph.backends.evaluate import evaluate
+from opgraph.backends.gpu import kernels  # noqa: F401
 from opgraph.builder.graph import expand_formula
 from opgraph.executor.direct import call
 from opgraph.infer import hooks

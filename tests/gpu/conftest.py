@@ -4,14 +4,13 @@ import sys
 import pytest
 
 from opgraph.backends.device import find_device
-from opgraph.testing.emulator import EmulatedDevice
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["*.py"]
 
 
 @pytest.fixture(scope="session")
 def emulated():
-    return EmulatedDevice()
+    return find_device("gpu-emulated")
 
 
 @pytest.fixture(scope="session")

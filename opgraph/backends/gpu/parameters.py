@@ -38,8 +38,8 @@ class Parameter:
     def accept(self, argument: Any, array_type: type) -> Array | HostArray | ErrorFlag | None:
         """The argument as CuPy takes it: a device array or None for a pointer, else a one-element NumPy array."""
         if self.kind == "!":
-            if not (self.is_pointer and isinstance(argument, ErrorFlag)):
-                raise Mismatch("an ErrorFlag, taken by pointer")
+            if not (self.is_pointer and isinstance(argument, ErrorFlag | None)):
+                raise Mismatch("an ErrorFlag or None, taken by pointer")
             return argument
         if self.is_pointer:
             return None if argument is None else self._array(argument, array_type)

@@ -62,8 +62,8 @@ template <class T> __device__ inline T lowest() {
     else return T(0);
 }
 
-// N neighbours that move in one instruction, 16 bytes unless told otherwise. The address must be aligned to that.
-template <class T, int N = 16 / sizeof(T)> struct alignas(N * sizeof(T)) Pack {
+// N neighbours that move together, 16 bytes unless told otherwise. The address must be aligned to their size, or to 16.
+template <class T, int N = 16 / sizeof(T)> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
     static constexpr int size = N;
     T items[N];
 

@@ -1,0 +1,138 @@
+"""What the CUDA kernels share on the host: registration, launch sizes, and slabs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from opgraph.backends.device import Array, HostArray, Stream
+from opgraph.backends.gpu.launcher import CudaKernel, TemplateArguments
+from opgraph.backends.kernel import Decline, KernelMod
+from opgraph.backends.registration import TUNED, register_kernel
+from opgraph.dtypes import DType
+
+Arrays: TypeAlias = Sequence[Array]
+Launch: TypeAlias = Callable[[], object]
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+WARP = 32
+BLOCK = 256
+MAX_TEAM = 512
+PACK_BYTES = 16
+FULL_CARD = 2**16  # threads: with 64 bytes in flight each, enough to keep an H100's memory busy
+MAX_ELEMENTS = 2**31 - 1  # of an array in one launch, since the kernels' offsets are 32 bits wide
+
+BUILT_IN: list[CudaKernel] = []
+
+
+def cuda_kernel(*ops: str) -> Callable[[_Kernel], _Kernel]:
+    return register_kernel(ops, device="gpu", name="cuda", priority=TUNED)
+
+
+def from_file(file: str, name: str, instances: Iterable[TemplateArguments] = ((),)) -> CudaKernel:
+    """A kernel of a `.cu` file in this folder, which is read at its first launch."""
+    BUILT_IN.append(CudaKernel(Path(__file__).with_name(file), name, instances, grid_stride=True))
+    return BUILT_IN[-1]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pack_size(dtype: DType) -> int:
+    return PACK_BYTES // dtype.itemsize
+
+
+def packing(dtype: DType, length: int) -> int:
+    """How many neighbours a thread takes from rows of this length: 16 bytes if every row starts on that, else one."""
+    return 1 if length % pack_size(dtype) else pack_size(dtype)
+
+
+def both_packings(dtypes: Iterable[DType]) -> list[TemplateArguments]:
+    return [(dtype, size) for dtype in dtypes for size in (1, pack_size(dtype))]
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of common.cuh's Divisor, by the round-up method of Granlund and Montgomery."""
+    shift = (value - 1).bit_length()
+    return value, (2**32 * (2**shift - value)) // value + 1, shift
+
+
+def struct(*fields: int) -> HostArray:
+    """A struct of 32-bit fields, none negative."""
+    return np.array(fields, np.uint32)
+
+
+def per_item(count: int) -> tuple[int, int]:
+    """The grid and the block that give each item a thread."""
+    return ceil_div(count, BLOCK), BLOCK
+
+
+def per_row(rows: int, team: int) -> tuple[int, int]:
+    """The grid and the block that give each row a team of threads; see team.cuh."""
+    return (rows, team) if team > WARP else per_item(rows * team)
+
+
+def team_size(loads: int) -> int:
+    """Four loads a thread within a warp; eight beyond it, where merging the results costs barriers."""
+    wanted = ceil_div(loads, 4) if loads <= 4 * WARP else max(ceil_div(loads, 8), WARP)
+    return min(1 << (wanted - 1).bit_length(), MAX_TEAM)
+
+
+def around_axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
+    """The shape as (outer, length, inner)."""
+    shape = shape or (1,)
+    axis %= len(shape)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+class SlabKernel(KernelMod):
+    """For an operator that treats the rows of its tensors apart. What is too large for one launch goes in slabs."""
+
+    row_inputs: ClassVar[int] = 3  # any later input is the same for all rows
+
+    def set_rows(self, rows: int, row_size: int) -> None:
+        """Sets `slab`, the rows of one launch. `row_size` is the most elements that any array has for one row."""
+        self.rows = self.slab = rows
+        if rows * row_size > MAX_ELEMENTS:
+            self.slab = MAX_ELEMENTS // row_size // PACK_BYTES * PACK_BYTES  # so that each slab starts aligned
+            if not self.slab:
+                raise Decline(f"rows of {row_size} elements are too long for its 32-bit offsets")
+
+    def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
+        """The launches for one slab. The slabs take turns with the workspace."""
+        raise NotImplementedError(f"{type(self).__name__} defines no launches")
+
+    def bind(self, inputs: Arrays, workspace: Arrays, outputs: Arrays, stream: Stream) -> Launch:
+        launches: list[Launch] = []
+        for start in range(0, self.rows, self.slab):
+            rows = min(self.slab, self.rows - start)
+            read = [*self._slabs(inputs[: self.row_inputs], start), *inputs[self.row_inputs :]]
+            launches += self.launches(rows, read, workspace, self._slabs(outputs, start), stream.node)
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch()
+
+        return launch_all
+
+    def launch(self, inputs: Arrays, workspace: Arrays, outputs: Arrays, stream: Stream) -> None:
+        self.bind(inputs, workspace, outputs, stream)()
+
+    def _slabs(self, arrays: Arrays, start: int) -> Arrays:
+        if self.slab == self.rows:
+            return arrays
+        return [None if x is None else x.reshape(self.rows, -1)[start : start + self.slab] for x in arrays]
+
+
+def padded(arrays: Arrays, count: int) -> Arrays:
+    """With None for each optional array that is not there."""
+    return [*arrays, *[None] * (count - len(arrays))]

@@ -1,0 +1,84 @@
+// Softmax and the normalisations, a team to a row. A row leaves memory once; later passes find it in the cache.
+#include "team.cuh"
+
+__device__ inline f32 exponential(f32 x) { return expf(x); }
+__device__ inline f64 exponential(f64 x) { return exp(x); }
+
+// The sum of exp(x - peak) over some elements. `peak` ignores a NaN, and the sum keeps it.
+template <class Real> struct Exponentials {
+    Real peak, sum;
+
+    // While all elements are -inf they add nothing, though -inf less -inf is NaN.
+    __device__ Real term(Real x) const { return exponential(x - (peak == lowest<Real>() ? 0 : peak)); }
+
+    __device__ void raise_peak(Real candidate) {
+        const Real old = peak;
+        peak = max(peak, candidate);
+        sum *= term(old);
+    }
+
+    __device__ static Exponentials merge(Exponentials a, Exponentials b) {
+        Exponentials high = a.peak < b.peak ? b : a, low = a.peak < b.peak ? a : b;
+        return {high.peak, high.sum + low.sum * high.term(low.peak)};
+    }
+};
+
+// Along the middle axis of (outer, length, inner); `rows` is outer times inner. Float64 spills if two blocks must fit.
+template <class T>
+__global__ void __launch_bounds__(max_team, sizeof(T) < 8 ? 2 : 1)
+    softmax(const T* __restrict__ x, T* __restrict__ y, u32 rows, u32 length, Divisor inner, u32 team_size) {
+    using Real = Accumulator<T>;
+    const u32 stride = inner.value;
+    for_each_row(rows, team_size, [&](const Team& team, u32 row) {
+        const u32 begin = inner.quotient(row) * length * stride + inner.remainder(row);
+        Exponentials<Real> all{lowest<Real>(), 0};
+        team.walk(x + begin, length, stride, stride == 1, [&](auto pack, u32) {
+            Real peak = widen(pack[0]);
+#pragma unroll
+            for (int k = 1; k < pack.size; ++k) peak = max(peak, widen(pack[k]));
+            all.raise_peak(peak);
+#pragma unroll
+            for (int k = 0; k < pack.size; ++k) all.sum += all.term(widen(pack[k]));
+        });
+        all = team.reduce(all, [](auto a, auto b) { return Exponentials<Real>::merge(a, b); });
+        const Real share = 1 / all.sum;
+        team.walk(x + begin, length, stride, stride == 1, [&](auto pack, u32 i) {
+            auto weight = [&](int k) { return exponential(widen(pack[k]) - all.peak) * share; };
+            store(y + begin + i * stride, make_pack<T, decltype(pack)::size>(weight));
+        });
+    });
+}
+
+// LayerNormalization if it `centres`, else RMSNormalization. `bias`, `means` and `inverse_deviations` may be null.
+template <class T>
+__global__ void __launch_bounds__(max_team)
+    normalize(const T* __restrict__ x, const T* __restrict__ scale, const T* __restrict__ bias, T* __restrict__ y,
+              Accumulator<T>* means, Accumulator<T>* inverse_deviations, u32 rows, u32 length, u32 team_size,
+              Accumulator<T> epsilon, bool centres) {
+    using Real = Accumulator<T>;
+    const bool packed = length % Pack<T>::size == 0;  // or a row would not line up with the scale
+    for_each_row(rows, team_size, [&](const Team& team, u32 row) {
+        const u32 begin = row * length;
+        auto mean_of = [&](auto term) {
+            Real sum = 0;
+            team.walk(x + begin, length, 1, packed, [&](auto pack, u32) {
+#pragma unroll
+                for (int k = 0; k < pack.size; ++k) sum += term(widen(pack[k]));
+            });
+            return team.sum(sum) / length;
+        };
+        // Two passes, since the mean of the squares less the squared mean cancels badly.
+        const Real mean = centres ? mean_of([](Real value) { return value; }) : 0;
+        const Real inverse = 1 / sqrt(mean_of([&](Real value) { return (value - mean) * (value - mean); }) + epsilon);
+        team.walk(x + begin, length, 1, packed, [&](auto pack, u32 i) {
+            constexpr int n = decltype(pack)::size;
+            const Pack<T, n> factors = load<n>(scale + i), offsets = bias ? load<n>(bias + i) : factors;
+            store(y + begin + i, make_pack<T, n>([&](int k) {
+                      const Real scaled = (widen(pack[k]) - mean) * inverse * widen(factors[k]);
+                      return bias ? scaled + widen(offsets[k]) : scaled;
+                  }));
+        });
+        if (means && team.leads()) means[row] = mean;
+        if (inverse_deviations && team.leads()) inverse_deviations[row] = inverse;
+    });
+}

@@ -1,0 +1,64 @@
+"""Softmax, LayerNormalization and RMSNormalization: the launches of normalize.cu."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from opgraph.backends.gpu.kernels import base
+from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, ceil_div, cuda_kernel
+from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.dtypes import FLOAT64, FLOATS, accumulator
+
+_SOFTMAX = base.from_file("normalize.cu", "softmax", FLOATS)
+_NORMALIZE = base.from_file("normalize.cu", "normalize", FLOATS)
+
+
+@cuda_kernel("Softmax")
+class Softmax(SlabKernel):
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        [x] = inputs
+        outer, self.length, self.inner = base.around_axis(x.shape, self.op.axis)
+        self.set_rows(outer, self.length * self.inner)
+        self.by_inner = base.struct(*base.divisor(self.inner))
+        if self.inner == 1:
+            self.team = base.team_size(ceil_div(self.length, base.pack_size(x.dtype)))
+        else:  # loads coalesce best with a thread to a column, so teams grow only until the card is full
+            self.team = base.team_size(min(self.length, 4 * ceil_div(base.FULL_CARD, self.slab * self.inner)))
+
+    def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
+        [x], [y], count = inputs, outputs, rows * self.inner
+        yield _SOFTMAX[x.dtype].bind(
+            *base.per_row(count, self.team), x, y, count, self.length, self.by_inner, self.team
+        )
+
+
+@cuda_kernel("LayerNormalization", "RMSNormalization")
+class Normalize(SlabKernel):
+    row_inputs = 1
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        x, scale = inputs[:2]
+        if scale.dtype != x.dtype:
+            raise Decline("scale has another dtype than x")
+        must_stash = len(outputs) > 1 or self.op.stash_type == FLOAT64
+        if must_stash and self.op.stash_type != accumulator(x.dtype):
+            raise Decline(f"its statistics are in {accumulator(x.dtype)}")
+        self.centres = self.op.op_name == "LayerNormalization"
+
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        x, *weights = (given for given in inputs if given is not None)
+        row = x.shape[self.op.axis :]
+        self.length = math.prod(row)
+        if not self.length:
+            raise Decline("the rows are empty")
+        if any(math.prod(w.shape[-len(row) :]) != self.length or w.size != self.length for w in weights):
+            raise Decline("scale and bias must each be one whole row")
+        self.set_rows(x.size // self.length, self.length)
+        self.team = base.team_size(self.length // base.packing(x.dtype, self.length))
+
+    def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
+        arrays = (*base.padded(inputs, 3), *base.padded(outputs, 3))
+        yield _NORMALIZE[inputs[0].dtype].bind(
+            *base.per_row(rows, self.team), *arrays, rows, self.length, self.team, float(self.op.epsilon), self.centres
+        )

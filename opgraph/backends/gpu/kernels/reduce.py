@@ -1,0 +1,96 @@
+"""ArgMax, ArgMin and global pooling: the launches of reduce.cu."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from opgraph.backends.gpu.kernels import base
+from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, ceil_div, cuda_kernel
+from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.dtypes import FLOATS, INT64, NUMBERS, DType
+from opgraph.ir import TensorType
+
+_STATES = [*((dtype, False) for dtype in NUMBERS), *((dtype, True) for dtype in FLOATS)]
+_ROWS = base.from_file("reduce.cu", "reduce_rows", _STATES)
+_COLUMNS = base.from_file("reduce.cu", "extremes_of_columns", base.both_packings(NUMBERS))
+_MERGE = base.from_file("reduce.cu", "merge_parts", _STATES)
+
+_LOADS_PER_PART = 8  # the least for each thread; with fewer, a split would not pay for its second launch
+_STATE_WORDS = 2  # int64s that hold the largest partial result
+
+
+class _Reduction(SlabKernel):
+    """Takes the extreme or the mean along the middle axis of (outer, length, inner)."""
+
+    least = False
+    last_nan_wins = False
+    averages = False
+    wide_indices = True
+    divisor = 1.0
+
+    def plan(self, dtype: DType, outer: int, length: int, inner: int) -> list[TensorType]:
+        """Choose the strategy, and return the workspace that it needs."""
+        self.set_rows(outer, length * inner)
+        self.dtype, self.inner, self.packing = dtype, inner, base.packing(dtype, inner)
+        loads = ceil_div(length, base.pack_size(dtype)) if inner == 1 else length
+        self.team = base.team_size(loads) if inner == 1 else 1
+        threads = self.slab * self.team * inner // self.packing
+        parts = max(min(base.FULL_CARD // threads, loads // (self.team * _LOADS_PER_PART)), 1)
+        part_length = ceil_div(length, parts)
+        self.parts = ceil_div(length, part_length)  # so that none is empty
+        self.reduction = base.struct(
+            length,
+            *base.divisor(inner // self.packing),
+            *base.divisor(self.parts),
+            part_length,
+            self.team,
+            self.least,
+            self.last_nan_wins,
+            self.wide_indices,
+        )
+        return [TensorType(INT64, (self.slab * inner, self.parts, _STATE_WORDS))] * (self.parts > 1)
+
+    def values_and_indices(self, outputs: Arrays) -> Arrays:
+        return base.padded(outputs, 2)
+
+    def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
+        results, (partials,) = self.values_and_indices(outputs), base.padded(workspace, 1)
+        count = rows * self.parts * self.inner // self.packing
+        arguments = (inputs[0], *results, partials, count, self.reduction)
+        if self.inner == 1:
+            yield _ROWS[self.dtype, self.averages].bind(*base.per_row(count, self.team), *arguments, self.divisor)
+        else:
+            yield _COLUMNS[self.dtype, self.packing].bind(*base.per_item(count), *arguments)
+        if partials is not None:
+            count, team = rows * self.inner, base.team_size(self.parts)
+            yield _MERGE[self.dtype, self.averages].bind(
+                *base.per_row(count, team), partials, *results, count, team, self.reduction, self.divisor
+            )
+
+
+@cuda_kernel("ArgMaxWithValue", "ArgMinWithValue", "ArgMax", "ArgMin")
+class Search(_Reduction):
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        if getattr(self.op, "select_last_index", False):
+            raise Decline("it gives the first of equals, not the last")
+        self.least = not self.op.largest
+
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
+        return self.plan(inputs[0].dtype, *base.around_axis(inputs[0].shape, self.op.axis))
+
+    def values_and_indices(self, outputs: Arrays) -> Arrays:
+        return base.padded(outputs, 2)[::-1]
+
+
+@cuda_kernel("GlobalPool", "GlobalAveragePool", "GlobalMaxPool")
+class GlobalPool(_Reduction):
+    last_nan_wins = True
+    wide_indices = False
+
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
+        spatial = inputs[0].shape[2:]
+        self.averages = hasattr(self.op, "divisor") and getattr(self.op, "mode", None) != "max"
+        if self.averages:
+            self.divisor = float(self.op.divisor(spatial))
+        return self.plan(inputs[0].dtype, outputs[0].size, math.prod(spatial), 1)
