@@ -13,6 +13,7 @@ from opgraph.ops.functions import *  # noqa: F403
 from opgraph.ops.global_pooling import *  # noqa: F403
 from opgraph.ops.indexing import *  # noqa: F403
 from opgraph.ops.linalg import *  # noqa: F403
+from opgraph.ops.linear_attention import *  # noqa: F403
 from opgraph.ops.logic import *  # noqa: F403
 from opgraph.ops.losses import *  # noqa: F403
 from opgraph.ops.masking import *  # noqa: F403

@@ -13,7 +13,7 @@ from opgraph.ir import Shape
 __all__ = ["Attention", "RotaryEmbedding"]
 
 
-def _by_head(ctx: Context, x: Operand, heads: int | None, attribute: str) -> Shape:
+def by_head(ctx: Context, x: Operand, heads: int | None, attribute: str) -> Shape:
     """(batch, heads, length, head size), of that shape itself or of (batch, length, heads * head size)."""
     require_rank(ctx, x, 3, 4)
     if x.rank == 4:
@@ -65,11 +65,11 @@ class Attention(Primitive):
         ctx.require(min(self.left_window_size, self.right_window_size) >= -1, "a window size must be at least -1")
         ctx.require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
         ctx.require(past_key is None or valid_keys is None, "valid_keys cannot be given with past_key")
-        batch, heads, queries, size = _by_head(ctx, q, self.q_num_heads, "q_num_heads")
+        batch, heads, queries, size = by_head(ctx, q, self.q_num_heads, "q_num_heads")
         require_rank(ctx, k, q.rank)
         require_rank(ctx, v, q.rank)
-        k_batch, shared, keys, k_size = _by_head(ctx, k, self.kv_num_heads, "kv_num_heads")
-        *v_front, v_size = _by_head(ctx, v, self.kv_num_heads, "kv_num_heads")
+        k_batch, shared, keys, k_size = by_head(ctx, k, self.kv_num_heads, "kv_num_heads")
+        *v_front, v_size = by_head(ctx, v, self.kv_num_heads, "kv_num_heads")
         batch = match(ctx, batch, k_batch, "q and k must have the same batch size")
         size = match(ctx, size, k_size, "q and k must have the same head size")
         for given, wanted, what in zip(v_front, (batch, shared, keys), ("batch size", "number of heads", "length")):
@@ -110,7 +110,7 @@ class RotaryEmbedding(Primitive):
     def infer_shape(
         self, ctx: Context, x: Operand, cos: Operand, sin: Operand, positions: Operand | None = None
     ) -> Shape:
-        batch, _, length, size = _by_head(ctx, x, self.num_heads, "num_heads")
+        batch, _, length, size = by_head(ctx, x, self.num_heads, "num_heads")
         turned: Size = self.rotary_embedding_dim or size
         ctx.require((turned >= 0) & (turned <= size), f"rotary_embedding_dim must be from 0 to the head size, {size}")
         ctx.require(turned % 2 == 0, f"the {turned} features that turn must be an even number")
