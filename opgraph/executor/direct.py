@@ -40,8 +40,8 @@ def _call_mixed(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> 
         for item in x if isinstance(x, list | tuple) else (x,):
             if isinstance(item, Value):
                 return item.graph.apply(op, *inputs, outputs=outputs)
-    on_gpu = any(hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == _CUDA for x in inputs)
-    device = find_device("gpu" if on_gpu else "cpu")
+    homes = [_home(x) for x in inputs]
+    device = find_device(next(filter(None, homes), "cpu"))
     arrays: list[Array | None] = [None if x is None or isinstance(x, LITERALS) else device.adopt(x) for x in inputs]
     given: list[DType | None] = [None if array is None else array.dtype for array in arrays]
     for index, x in enumerate(inputs):
@@ -51,8 +51,15 @@ def _call_mixed(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> 
             arrays[index] = literal_array(op, index, given, x)
     key = (op.identity, outputs, device.name, *[None if x is None else (x.dtype, x.shape) for x in arrays])
     executable = _executables.get(key) or _compile(op, arrays, outputs, device.name, key)
-    results = executable.call([array for array in arrays if array is not None])
+    # A GPU tensor goes in as it came, so that the run knows whose stream it must be ordered against.
+    results = executable.call([x if home else y for x, y, home in zip(inputs, arrays, homes) if y is not None])
     return tuple(results) if len(results) > 1 or op.variadic_outputs else results[0]
+
+
+def _home(x: Any) -> str | None:
+    """The name of the GPU that a tensor is on, if it is on one."""
+    on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == _CUDA
+    return getattr(x, "__opgraph_device__", "gpu") if on_gpu else None
 
 
 def _compile(op: Primitive, arrays: Sequence[Array | None], outputs: int | None, device: str, key: Any) -> Executable:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import numpy as np
 import pytest
+from foreign_tensor import Foreign
 
 from opgraph import dtypes
 from opgraph.backends.gpu import CudaKernel, ErrorFlag
@@ -18,13 +19,6 @@ REFUSE_NEGATIVES = CudaKernel(
     "refuse",
 )
 GOOD, BAD = np.ones(4, "float32"), np.array([1, -1, -1, 1], "float32")
-
-
-class Foreign:
-    """Another library's tensor: it speaks only DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 def run(device, compute, *feeds, stream=None):

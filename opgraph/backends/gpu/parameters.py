@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -25,7 +26,7 @@ class Parameter:
     is_pointer: bool
     is_constant: bool
 
-    @property
+    @functools.cached_property
     def dtype(self) -> DType | None:
         if self.kind in "!V":
             return None
@@ -67,6 +68,8 @@ class Parameter:
         if type(argument) not in (*python_types, dtype.type):
             raise Mismatch(f"a Python {python_types[-1].__name__} or a NumPy {dtype}")
         try:
+            if dtype.kind in "biu":  # these raise anyway, and errstate would double the cost of the check
+                return np.array([argument], dtype)
             with np.errstate(over="raise"):
                 return np.array([argument], dtype)
         except (OverflowError, FloatingPointError):

@@ -23,6 +23,7 @@ class DeviceArray:
     __slots__ = ("__weakref__", "_memory")
     __hash__ = None  # type: ignore[assignment]
     device = SimpleNamespace(id=0)
+    __opgraph_device__ = "gpu-emulated"  # where an operator that is called on it runs
 
     def __init__(self, memory: HostArray) -> None:
         if memory.dtype not in _DTYPES:

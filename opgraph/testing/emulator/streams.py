@@ -45,6 +45,9 @@ class Device:
     def __exit__(self, *error: object) -> None:
         """There is one card, so there is none to go back to."""
 
+    def synchronize(self) -> None:
+        record(synchronizations=1)
+
 
 _entered: ContextVar[tuple[Stream, ...]] = ContextVar("entered", default=(Stream(),))
 
