@@ -245,6 +245,15 @@ class TestLoop:
         result = og.compile(graph(build, "int64[]", "float32[N]")).run({"x0": 0, "x1": [1, 2, 3]})
         assert result["y0"].shape[0] == 0
 
+    def test_a_loop_over_no_rows_keeps_their_width(self):
+        def row(g, i, c, x):
+            start = ops.Reshape()(i, [1])
+            return c, ops.Squeeze()(ops.Slice()(x, start, start + 1), [0])
+
+        g = graph(lambda g, m, x: loop(g, m, True, row, x, captured=1), "int64[]", "float32[N, D]")
+        assert types(g) == ["float32[u0, D]"]
+        check(g, [0, np.ones((0, 3))], np.ones((0, 3)))
+
     def test_scan_outputs_must_keep_their_shape(self):
         g = graph(lambda g, x: loop(g, 2, True, lambda g, i, c, x: (c, doubled(g, x), x), x), "float32[N]")
         with pytest.raises(og.KernelError, match="one shape in all iterations"):

@@ -13,6 +13,7 @@ from opgraph.infer.subgraphs import Scope
 from opgraph.ir import Program, Shape, Tensor, TensorType
 
 _Pattern: TypeAlias = tuple[Size | None, ...] | None  # a shape, with None for what changes between iterations
+_Arguments: TypeAlias = Callable[[Scope, list[Tensor]], list[Tensor]]
 
 
 class Iterations:
@@ -27,7 +28,7 @@ class Iterations:
         ctx: Context,
         body: Program,
         initial: Sequence[Tensor],
-        arguments: Callable[[Scope, list[Tensor]], list[Tensor]],
+        arguments: _Arguments,
         runs: Truth | None,
         skip: int = 0,
     ) -> None:
@@ -45,7 +46,7 @@ class Iterations:
         if self.scope.refusal:
             ctx.require(runs is None or dims.negate(runs), f"its body cannot run: {self.scope.refusal}")
             self._never = True
-            self.scope.results = [Tensor("", TensorType(tensor.type.dtype, None)) for tensor in body.outputs.values()]
+            self._guess_empty_results(body, arguments)
         self._stacked = self.scope.results[skip + len(initial) :]
         if not self._never:
             self._export_conditions()
@@ -71,6 +72,18 @@ class Iterations:
                 shape = tuple(sizes)
             tensors.append(Tensor("", TensorType(tensor.type.dtype, shape)))
         return tensors
+
+    def _guess_empty_results(self, body: Program, arguments: _Arguments) -> None:
+        """A body that never runs may refuse an empty input, as when it takes a row. Its results still need ranks."""
+
+        def with_any_length(tensor: Tensor) -> Tensor:
+            pattern = tuple(None if dims.same(size, 0) else size for size in tensor.type.shape or ())
+            return self._instance(tensor, pattern) if any(size is None for size in pattern) else tensor
+
+        self.scope = Scope(self._ctx)
+        self.scope.run(body, list(map(with_any_length, arguments(self.scope, list(self._initial)))))
+        if self.scope.refusal:
+            self.scope.results = [Tensor("", TensorType(tensor.type.dtype, None)) for tensor in body.outputs.values()]
 
     def _instance(self, initial: Tensor, pattern: _Pattern) -> Tensor:
         shape: Any = pattern and tuple(self.scope.inner.fresh_size() if size is None else size for size in pattern)

@@ -88,9 +88,9 @@ def express(node: Node, op_type: str, opset: int) -> tuple[Downgrade, defs.OpSch
             undo(call)
     for name, value in list(call.attributes.items()):
         if name in schema.attributes:
-            if _is_default(value, schema, name) and _is_default(value, newest, name):
-                if identity_of(value) == identity_of(fields.get(name)):
-                    del call.attributes[name]
+            is_ours = identity_of(value) == identity_of(fields.get(name))
+            if is_ours and _is_default(value, schema, name) and _is_default(value, newest, name):
+                del call.attributes[name]
         elif _is_default(value, newest, name) or (name not in newest.attributes and value == fields.get(name)):
             del call.attributes[name]
         else:
@@ -116,7 +116,7 @@ def _is_default(value: Any, schema: defs.OpSchema, name: str) -> bool:
     return bool(np.array_equal(default, np.asarray(value, {float: np.float32, bytes: bytes}.get(type(default)))))
 
 
-def _check(call: Call, schema: defs.OpSchema) -> None:
+def _check(call: Downgrade, schema: defs.OpSchema) -> None:
     """The counts, the required parts and the dtypes are the schema's."""
     while len(call.inputs) > schema.min_input and call.inputs[-1] is None:
         call.inputs.pop()
@@ -156,6 +156,7 @@ def _lacked(version: int, op_types: str, name: str, *values: str) -> None:
     )
 
 
+_lacked(29, "ScatterElements ScatterND", "reduction", "mean")
 _lacked(19, "Pad", "mode", "wrap")
 _lacked(19, "Resize", "coordinate_transformation_mode", "half_pixel_symmetric")
 _lacked(18, "ScatterElements ScatterND", "reduction", "max", "min")
@@ -174,6 +175,14 @@ def _count_parts(call: Downgrade) -> None:
 def _value_is_a_vector(call: Downgrade) -> None:
     if "value" in call.attributes:
         call.attributes["value"] = np.reshape(call.attributes["value"], 1)
+
+
+@_before(NEWEST_OPSET + 1, "GRU LSTM RNN")
+def _state_hidden_size(call: Downgrade) -> None:
+    """ONNX lets it follow from the weights, but onnxruntime needs the attribute."""
+    weights = call.input(2)
+    if weights and weights.type.shape and isinstance(size := weights.type.shape[-1], int):
+        call.attributes.setdefault("hidden_size", size)
 
 
 @_before(29, "Gemm")
@@ -294,7 +303,7 @@ def _no_training(call: Downgrade) -> None:
     call.set("ratio", (call.take(1, "ratio") or [None])[0])
 
 
-def _as_float32(call: Call, index: int, name: str, default: float) -> None:
+def _as_float32(call: Downgrade, index: int, name: str, default: float) -> None:
     [value] = call.take(index, name) or [default]
     with np.errstate(over="ignore"):
         _need(float(np.float32(value)) == value, f"{name} must be exact in float32")

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import attrs
 from onnx import AttributeProto, ModelProto, NodeProto
 
 from opgraph import ops
 from opgraph.builder.draft import Draft
 from opgraph.builder.graph import expand_formula
+from opgraph.dtypes import INT64, accumulator
 from opgraph.errors import InferenceError, ModelError
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.primitive import defines
-from opgraph.ir import Body, Node
+from opgraph.ir import Body, Node, Tensor
 from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import standard_body
 from opgraph.onnx.importer import Scope, Shared
@@ -24,8 +27,9 @@ def formula_of(node: Node, newest: NodeProto, knowledge: Knowledge) -> Body | No
     """The operator's own formula, or else ONNX's definition of `newest`, which is the node at the newest opset."""
     draft = Draft(knowledge, prefix=f"{node.name}/")
     try:
-        if isinstance(node.op, ops.Shape):
-            return _sliced_shape(node, draft)
+        if rewrite := _REWRITES.get(node.op.op_name):
+            result = rewrite(Call(draft, Operators(), node.name, node.op.op_name, list(node.inputs), {}, ()), node.op)
+            return Body(tuple(draft.nodes), (result,)) if result and len(node.outputs) == 1 else None
         if defines(node.op, "expand"):
             return node.body or expand_formula(knowledge, node.op, node.inputs, node.name)
         return _definition(node, newest, draft)
@@ -33,13 +37,63 @@ def formula_of(node: Node, newest: NodeProto, knowledge: Knowledge) -> Body | No
         return None
 
 
-def _sliced_shape(node: Node, draft: Draft) -> Body | None:
-    if node.op == ops.Shape():
+def _sliced_shape(call: Call, op: Any) -> Tensor | None:
+    if op == ops.Shape():
         return None
-    call = Call(draft, Operators(), node.name, "Shape", [], {}, ())
-    bounds = [call.constant([bound]) for bound in (node.op.start, 2**63 - 1 if node.op.end is None else node.op.end)]
-    result = call.apply("Slice", call.apply("Shape", node.inputs[0]), *bounds)
-    return Body(tuple(draft.nodes), (result,))
+    bounds = [call.constant([bound]) for bound in (op.start, 2**63 - 1 if op.end is None else op.end)]
+    return call.apply("Slice", call.apply("Shape", call.input(0)), *bounds)
+
+
+def _wide_indices(call: Call, op: Any) -> Tensor | None:
+    data, indices, *rest = map(call.input, range(len(call.inputs)))
+    if indices.type.dtype == INT64:
+        return None
+    return call.apply(op.op_name, data, call.apply("Cast", indices, to=INT64), *rest, **attrs.asdict(op))
+
+
+def _log1p(call: Call, op: Any) -> Tensor:
+    """log(u)*x/(u - 1) with u = 1 + x: the quotient undoes the rounding of u."""
+    x, apply = call.input(0), call.apply
+    one = call.constant(1, x.type.dtype)
+    u = apply("Add", x, one)
+    logarithm, rounded = apply("Log", u), apply("Sub", u, one)
+    corrected = apply("Mul", logarithm, apply("Div", x, rounded))
+    return apply("Where", apply("Equal", u, one), x, apply("Where", apply("Equal", rounded, x), logarithm, corrected))
+
+
+def _expm1(call: Call, op: Any) -> Tensor:
+    """(u - 1)*x/log(u) with u = exp(x), which is needed only near 0."""
+    x, apply = call.input(0), call.apply
+    one = call.constant(1, x.type.dtype)
+    u = apply("Exp", x)
+    plain = apply("Sub", u, one)
+    corrected = apply("Where", apply("Equal", u, one), x, apply("Mul", plain, apply("Div", x, apply("Log", u))))
+    return apply("Where", apply("Less", apply("Abs", x), one), corrected, plain)
+
+
+def _layer_normalization(call: Call, op: Any) -> Tensor | None:
+    """ONNX's definition takes the variance from the mean of the squares, which a large mean ruins."""
+    x, apply = call.input(0), call.apply
+    if x.type.shape is None:
+        return None
+    wide, rank = accumulator(x.type.dtype), len(x.type.shape)
+    axes, y = call.constant(range(op.axis % rank, rank)), apply("Cast", x, to=wide)
+    y = apply("Sub", y, apply("ReduceMean", y, axes))
+    variance = apply("Add", apply("ReduceMean", apply("Mul", y, y), axes), call.constant(op.epsilon, wide))
+    y = apply("Mul", apply("Cast", apply("Div", y, apply("Sqrt", variance)), to=x.type.dtype), call.input(1))
+    return apply("Add", y, call.input(2)) if any(call.inputs[2:]) else y
+
+
+# For operators that need no formula to run, and that ONNX defines by others either badly or not at all.
+_REWRITES: dict[str, Callable[[Call, Any], Tensor | None]] = {
+    "Expm1": _expm1,
+    "GatherND": _wide_indices,
+    "LayerNormalization": _layer_normalization,
+    "Log1p": _log1p,
+    "Range": lambda call, op: None,  # its definition rounds the length in float32
+    "ScatterND": _wide_indices,
+    "Shape": _sliced_shape,
+}
 
 
 def _definition(node: Node, newest: NodeProto, draft: Draft) -> Body | None:

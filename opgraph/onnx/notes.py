@@ -23,14 +23,8 @@ from opgraph.onnx.naming import OWN_DOMAIN
 FORMAT_VERSION = 1
 
 _TEXT = instance_of(str)
-
-
-def _texts() -> Any:
-    return attrs.field(factory=list, validator=deep_iterable(_TEXT, instance_of(list)))
-
-
-def _table(value: Any = _TEXT) -> Any:
-    return attrs.field(factory=dict, validator=deep_mapping(_TEXT, value, instance_of(dict)))
+_LIST = deep_iterable(_TEXT, instance_of(list))
+_TABLE = deep_mapping(_TEXT, _TEXT, instance_of(dict))
 
 
 def _places(table: Any) -> dict[str, tuple[str, int]]:
@@ -51,11 +45,11 @@ class Stated:
 class Notes:
     """For one graph or subgraph. Every value is called by its name in the file."""
 
-    names: dict[str, str] = _table()  # of the values that the file had to call otherwise
-    outputs: dict[str, str] = _table()  # likewise, of the outputs
-    aliases: list[str] = _texts()  # the outputs of Identity nodes that only give a value another name
-    types: dict[str, str] = _table()  # of a subgraph's inputs, captured ones too, by their own names and in order
-    captured: list[str] = _texts()
+    names: dict[str, str] = attrs.field(factory=dict, validator=_TABLE)  # where the file has another
+    outputs: dict[str, str] = attrs.field(factory=dict, validator=_TABLE)  # likewise, of the outputs
+    aliases: list[str] = attrs.field(factory=list, validator=_LIST)  # outputs of Identity nodes that only rename
+    types: dict[str, str] = attrs.field(factory=dict, validator=_TABLE)  # of a subgraph's inputs, by their own names
+    captured: list[str] = attrs.field(factory=list, validator=_LIST)
     requirements: list[Stated] = attrs.Factory(list)
     fixed: dict[str, Size] = attrs.field(factory=dict, init=False)  # by the loader's option `dims`
 
