@@ -56,7 +56,7 @@ def add_at_winners(xp: ArrayModule, x: Array, dy: Array, positions: Array) -> Ar
 
 def check_positions(stream: Stream, x: Array, positions: Array, name: str) -> None:
     cells = math.prod(x.shape[2:])
-    stream.fail_if((positions < 0) | (positions >= cells), f"{name} must be in [0, {cells})", positions)
+    stream.fail_if((positions < 0) | (positions >= cells), f"{name} must be in [0, {cells - 1}]", positions)
 
 
 def _sums(xp: ArrayModule, x: Array, windows: Sequence[Window]) -> Array:

@@ -1,0 +1,1 @@
+"""The Numba loops of the tuned kernels. They are imported only to be compiled."""

@@ -1,0 +1,42 @@
+"""Helpers on one contiguous run of elements.
+
+A run that is not a whole number of vectors ends with a vector that overlaps the one before.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opgraph.backends.cpu.native.simd import LANES, Ptr, Vec, inline, lane, load, store
+
+
+@inline
+def fill(target: Ptr, count: int, value: Any) -> None:
+    if count < LANES:
+        for i in range(count):
+            target[i] = value
+        return
+    for i in range(0, count - LANES, LANES):
+        store(target, i, value)
+    store(target, count - LANES, value)
+
+
+@inline
+def copy(target: Ptr, source: Ptr, count: int) -> None:
+    if count < LANES:
+        for i in range(count):
+            target[i] = source[i]
+        return
+    for i in range(0, count - LANES, LANES):
+        store(target, i, load(source, i))
+    store(target, count - LANES, load(source, count - LANES))
+
+
+@inline
+def store_within(target: Ptr, index: int, end: int, vector: Vec) -> None:
+    """Store the lanes that come before `end`."""
+    if index + LANES <= end:
+        store(target, index, vector)
+    else:
+        for i in range(end - index):
+            target[index + i] = lane(vector, i)

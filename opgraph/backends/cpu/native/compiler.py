@@ -1,0 +1,62 @@
+"""Turns a Numba loop into object code that needs nothing of Numba to run."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from opgraph.backends.cpu.native.numba_types import I32, I64, Pointer, llvm_stored
+
+Kind = str | int  # of an argument: "int", "float", a dtype's name for a pointer, or a constant to specialise on
+
+
+def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any) -> bytes:
+    """Object code that defines `int64 symbol(int64* arguments, int64 start, int64 stop, int64 worker)`."""
+    function = pkgutil.resolve_name(name)
+    parameters = (types.int64, types.int64, types.int64, *map(_numba_type, kinds))
+    with global_compiler_lock:
+        function.compile(types.int64(*parameters))
+        module = llvm.parse_assembly(function.inspect_llvm(parameters))
+        entry = _entry(symbol, function.overloads[parameters].fndesc.mangled_name, parameters[3:])
+        entry.triple, entry.data_layout = module.triple, module.data_layout
+        module.link_in(llvm.parse_assembly(str(entry)))
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != symbol:
+                value.linkage = "internal"
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
+        needed = [value.name for value in module.functions if value.name.startswith(("numba_", "NRT_", "Py"))]
+        if needed:
+            raise TypeError(f"{name} calls into Numba's runtime: {needed}")
+        code: bytes = machine.emit_object(module)
+    return code
+
+
+def _numba_type(kind: Kind) -> Any:
+    if isinstance(kind, int):
+        return types.IntegerLiteral(kind)
+    return {"int": types.int64, "float": types.float64}.get(kind) or Pointer(kind)
+
+
+def _entry(symbol: str, target: str, parameters: Sequence[Any]) -> Any:
+    """Unpacks the arguments, and calls the loop as Numba does: with room for its result and for an exception."""
+    module = ir.Module()
+    entry = ir.Function(module, ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64]), symbol)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    result, exception = builder.alloca(I64), builder.alloca(I64.as_pointer())
+    arguments = [result, exception, *entry.args[1:]]
+    for index, parameter in enumerate(parameters):
+        word = builder.load(builder.gep(entry.args[0], [I64(index)]))
+        if isinstance(parameter, Pointer):
+            word = builder.inttoptr(word, llvm_stored(parameter).as_pointer())
+        arguments.append(builder.bitcast(word, ir.DoubleType()) if parameter == types.float64 else word)
+    builder.call(ir.Function(module, ir.FunctionType(I32, [a.type for a in arguments]), target), arguments)
+    builder.ret(builder.load(result))
+    return module

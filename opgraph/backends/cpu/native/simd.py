@@ -1,0 +1,227 @@
+"""What the loops are written in: Numba, with pointers and explicit vectors of the host's width."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from opgraph.backends.cpu.native.host import host
+from opgraph.backends.cpu.native.numba_types import (
+    I32,
+    I64,
+    Pointer,
+    Vector,
+    address,
+    as_vector,
+    comparison,
+    decode,
+    encode,
+    llvm_scalar,
+    llvm_stored,
+    vector_among,
+)
+from opgraph.backends.cpu.native.numba_types import splat as _splat
+
+LANES = host().lanes
+
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+Ptr = Any  # in annotations: a Pointer
+Vec = Any  # a Vector
+Function = Callable[..., Any]
+
+
+def loop(function: Function) -> Function:
+    """An entry point, `(start, stop, worker, *arguments)`: does those units of work, and returns 0 or a fault."""
+    compiled: Function = numba.njit(**_OPTIONS)(function)
+    return compiled
+
+
+def inline(function: Function) -> Function:
+    """A helper of loops."""
+    compiled: Function = numba.njit(forceinline=True, **_OPTIONS)(function)
+    return compiled
+
+
+def builtin(define: Function) -> Function:
+    """From a function of argument types that returns (the result's type, a function that emits its LLVM code)."""
+
+    def typer(context: Any, *arguments: Any) -> Any:
+        result, emit = define(*arguments)
+        return result(*arguments), emit
+
+    own = list(inspect.signature(define).parameters.values())
+    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    typer.__signature__ = inspect.Signature([context, *own])  # type: ignore[attr-defined]
+    typer.__name__ = define.__name__
+    made: Function = intrinsic(prefer_literal=True)(typer)
+    return made
+
+
+def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    declared = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
+    return builder.call(declared, args)
+
+
+def _suffix(vector: Vector) -> str:
+    return f"v{vector.lanes}{'f' if isinstance(vector.element, types.Float) else 'i'}{vector.element.bitwidth}"
+
+
+def _lanes_at(builder: Any, pointer: Pointer, at: Any, lanes: int = LANES) -> Any:
+    return builder.bitcast(at, ir.VectorType(llvm_stored(pointer), lanes).as_pointer())
+
+
+def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(picks))
+
+
+@builtin
+def load(pointer: Any, index: Any) -> Any:
+    """LANES elements from `pointer[index]` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at = _lanes_at(builder, pointer, address(context, builder, signature, args))
+        return decode(builder, pointer, builder.load(at, align=1))
+
+    return Vector(pointer.element, LANES), emit
+
+
+@builtin
+def load_alternate(pointer: Any, index: Any) -> Any:
+    """Every other element from `pointer[index]` on. It reads nothing past the last one that it returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = address(context, builder, signature, args)
+        second = builder.gep(first, [I64(LANES - 1)])
+        a, b = (builder.load(_lanes_at(builder, pointer, at), align=1) for at in (first, second))
+        return decode(builder, pointer, _shuffle(builder, a, b, [i + (i >= LANES) for i in range(0, 2 * LANES, 2)]))
+
+    return Vector(pointer.element, LANES), emit
+
+
+@builtin
+def store(pointer: Any, index: Any, value: Any) -> Any:
+    """Write LANES elements. A scalar fills them all, and integers take the pointer's width."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wanted = Vector(pointer.element, LANES)
+        lanes = as_vector(context, builder, args[2], value, wanted)
+        if isinstance(value, Vector) and value != wanted:
+            lanes = _convert(builder, lanes, value.element, wanted.element)
+        at = _lanes_at(builder, pointer, address(context, builder, signature, args))
+        builder.store(encode(builder, pointer, lanes), at, align=1)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+def _convert(builder: Any, lanes: Any, given: Any, wanted: Any) -> Any:
+    target = ir.VectorType(llvm_scalar(wanted), lanes.type.count)
+    if isinstance(given, types.Float) != isinstance(wanted, types.Float):
+        return (builder.fptosi if isinstance(given, types.Float) else builder.sitofp)(lanes, target)
+    if isinstance(given, types.Float):
+        return (builder.fpext if wanted.bitwidth > given.bitwidth else builder.fptrunc)(lanes, target)
+    return (builder.sext if wanted.bitwidth > given.bitwidth else builder.trunc)(lanes, target)
+
+
+@builtin
+def splat(scalar: Any) -> Any:
+    """A vector of one value."""
+    element = types.unliteral(scalar)
+    return Vector(element, LANES), lambda c, b, s, args: _splat(b, c.cast(b, args[0], scalar, element), LANES)
+
+
+@builtin
+def lane_numbers() -> Any:
+    """0, 1, 2, ... as int32."""
+    return Vector(types.int32, LANES), lambda *_: ir.VectorType(I32, LANES)(list(range(LANES)))
+
+
+@builtin
+def lane(vector: Any, index: Any) -> Any:
+    return vector.element, lambda c, b, s, args: b.extract_element(args[0], c.cast(b, args[1], index, types.int32))
+
+
+@builtin
+def where(mask: Any, a: Any, b: Any) -> Any:
+    vector = vector_among(a, b)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        assert vector is not None
+        return builder.select(args[0], *(as_vector(context, builder, v, t, vector) for v, t in zip(args[1:], (a, b))))
+
+    return vector, emit
+
+
+@builtin
+def any_lane(mask: Any) -> Any:
+    bits = ir.IntType(mask.lanes)
+    return types.boolean, lambda c, b, s, args: b.icmp_unsigned("!=", b.bitcast(args[0], bits), bits(0))
+
+
+def _reduction(combine: Function) -> Function:
+    @builtin
+    def reduce(vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            value, lanes = args[0], vector.lanes
+            while lanes := lanes // 2:
+                halves = (_shuffle(builder, value, value, list(range(i, i + lanes))) for i in (0, lanes))
+                value = combine(builder, vector.element, *halves)
+            return builder.extract_element(value, I32(0))
+
+        return vector.element, emit
+
+    return reduce
+
+
+sum_lanes = _reduction(lambda builder, element, a, b: builder.fadd(a, b))
+max_lane = _reduction(lambda builder, element, a, b: builder.select(comparison(">")(builder, element, a, b), a, b))
+min_lane = _reduction(lambda builder, element, a, b: builder.select(comparison("<")(builder, element, a, b), a, b))
+
+
+@builtin
+def element(pointer: Any, value: Any) -> Any:
+    """The value in the type that the pointer reads."""
+    return pointer.element, lambda c, b, s, args: c.cast(b, args[1], value, pointer.element)
+
+
+@builtin
+def lowest(pointer: Any) -> Any:
+    """The lowest value of the type that the pointer reads."""
+    value = -float("inf") if isinstance(pointer.element, types.Float) else pointer.element.minval
+    return pointer.element, lambda context, *_: context.get_constant(pointer.element, value)
+
+
+@builtin
+def holds_floats(pointer: Any) -> Any:
+    return types.boolean, lambda *_: ir.IntType(1)(isinstance(pointer.element, types.Float))
+
+
+@builtin
+def bits_of(value: Any) -> Any:
+    """A scalar's bits as a uint64; for a signed integer, its value modulo 2**64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.IntType(value.bitwidth))
+        return (builder.sext if getattr(value, "signed", False) else builder.zext)(bits, I64)
+
+    return types.uint64, emit
+
+
+@builtin
+def prefetch(pointer: Any, index: Any) -> Any:
+    """Start to fetch an element, which need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at = builder.gep(args[0], [context.cast(builder, args[1], index, types.int64)])
+        at = builder.bitcast(at, ir.IntType(8).as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(3), I32(1))
+        return context.get_dummy_value()
+
+    return types.none, emit
