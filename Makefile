@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench test-gpu bench-gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra, so that a target installs only what it needs.
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/demo.py $(if $(IMAGE),"$(IMAGE)")
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
+
+lint: $(VENV)/has-lint $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict opgraph
+
+bench: $(VENV)/has-bench
+	$(BIN)/python benchmarks/operators.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/inference.py

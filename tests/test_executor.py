@@ -1,0 +1,242 @@
+import gc
+import multiprocessing
+import random
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph import ops
+
+X = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+@pytest.fixture
+def adder():
+    g = og.Graph()
+    g.output(total=g.input("a", "float32[N, 3]") + g.input("b", "float32[N, 3]"))
+    return og.compile(g)
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "feed",
+    [
+        np.asfortranarray(X),
+        np.repeat(X, 2, axis=1)[:, ::2],
+        X[::-1].copy()[::-1],
+        np.frombuffer(b"\0" + X.tobytes(), "float32", offset=1).reshape(2, 3),
+        X.astype(">f4"),
+        OnlyDLPack(X),
+        X.tolist(),
+    ],
+)
+def test_feeds_of_any_layout(adder, feed):
+    np.testing.assert_array_equal(adder.run({"a": feed, "b": X})["total"], 2 * X)
+
+
+def test_a_bfloat16_tensor_of_pytorch():
+    torch = pytest.importorskip("torch")
+    y = ops.Relu()(torch.tensor([-1.5, 2.5], dtype=torch.bfloat16))
+    assert (y.dtype, y.tolist()) == (og.dtypes.BFLOAT16, [0, 2.5])
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({"a": X}, "input 'b'.* is missing"),
+        ({"a": X, "bb": X}, "did you mean 'b'"),
+        ({"a": X, "b": X, "c": X}, "no input 'c'"),
+        ({"a": X, "b": X.astype("float64")}, r"input 'b' is float32\[N, 3\], but the feed is float64\[2, 3\]"),
+        ({"a": X, "b": X[0]}, "must have rank 2"),
+        ({"a": X, "b": X.T}, "axis 0 must be N .N is 2 in 'a'"),
+        ({"a": X[:, :2], "b": X}, "axis 1 must be 3"),
+        ({"a": X, "b": "text"}, "input 'b'"),
+        ([X, X], "takes a dict"),
+    ],
+)
+def test_bad_feeds_are_refused_and_do_no_harm(adder, feeds, message):
+    with pytest.raises(og.FeedError, match=message):
+        adder.run(feeds)
+    np.testing.assert_array_equal(adder.run({"a": X, "b": X})["total"], 2 * X)
+
+
+def test_a_broken_requirement_is_refused_before_any_kernel_runs():
+    launched = []
+    og.register_kernel("Relu")(lambda xp, op, x: launched.append(x) or x)
+    g = og.Graph()
+    values, _ = ops.Unique()(ops.Relu()(g.input("ids", "int64[K]")))
+    g.output(values=values, best=ops.ArgMaxWithValue()(g.input("x", "float32[N]"))[1])
+    with pytest.raises(og.RequirementError, match="N >= 1, needed by node 'ArgMaxWithValue_0'"):
+        og.compile(g).run({"ids": np.arange(3), "x": X[0, :0]})
+    assert not launched
+
+
+@pytest.mark.parametrize("size", [6, 600_000])
+def test_every_result_is_the_callers_own(size):
+    g = og.Graph()
+    x = g.input("x", "float32[N]")
+    y = x + 1
+    g.output(x=x, view=ops.Reshape()(x, [2, -1]), y=y, again=y, reshaped=ops.Reshape()(y, [-1, 2]), c=g.constant([1.0]))
+    exe, feed = og.compile(g), np.zeros(size, "float32")
+    kept = [array[:1] for array in exe.run({"x": feed}).values()]
+    arrays = [feed, *kept, *exe.run({"x": feed + 5}).values(), *exe.run({"x": feed + 9}).values()]
+    assert [part.flat[0] for part in kept] == [0, 0, 1, 1, 1, 1]
+    assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+    assert all(array.flags.writeable for array in arrays)
+
+
+def test_resize_goes_on_after_data_dependent_nodes():
+    g = og.Graph()
+    x = g.input("x", "int64[N]")
+    doubled = x * 2
+    values, _ = ops.Unique()(x)
+    grid = ops.Reshape()(values, [values.shape[0], 1]) + doubled
+    g.output(grid=grid, best=ops.ArgMaxWithValue()(ops.Unique()(values / 2)[0])[1])
+    assert str(grid.type) == "int64[u0, N]"
+    exe = og.compile(g)
+    for feed in ([3, 3, 8], [5, 6, 7], [3, 3, 9], [4]):
+        out = exe.run({"x": np.array(feed)})
+        np.testing.assert_array_equal(out["grid"], np.array(list(dict.fromkeys(feed)))[:, None] + 2 * np.array(feed))
+        assert out["best"] == max(feed) // 2
+    with pytest.raises(og.RequirementError, match="ArgMaxWithValue_0"):
+        exe.run({"x": np.arange(0)})
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_values_that_decide_shapes_are_part_of_the_plan(computed):
+    g = og.Graph()
+    target = g.input("target", "int64[2]")
+    g.output(y=ops.Transpose()(ops.Reshape()(g.input("x", "float32[2, 3]"), target * 1 if computed else target)))
+    exe, target = og.compile(g), np.zeros(2, "int64")
+    for shape in ([3, 2], [1, 6], [3, 2], [-1, 1]):
+        target[:] = shape
+        np.testing.assert_array_equal(exe.run({"x": X, "target": target})["y"], X.reshape(shape).T)
+    with pytest.raises(og.InferenceError, match="6 elements"):
+        exe.run({"x": X, "target": [4, 2]})
+
+
+def test_a_broken_assumption_is_no_error():
+    g = og.Graph()
+    x, other = g.input("x", "float32[N, 3]"), g.input("other", "bool[M]")
+    y = ops.Reshape()(x, [other.shape[0], -1])
+    g.output(y=y + 1, shape=ops.Shape()(y))
+    assert [str(a.condition) for a in g.assumptions] == ["M >= 1"]
+    exe = og.compile(g)
+    for m, shape in [(3, [3, 2]), (0, [2, 3]), (1, [1, 6])]:
+        out = exe.run({"x": X, "other": np.zeros(m, bool)})
+        assert list(out["y"].shape) == out["shape"].tolist() == shape
+
+
+def test_inexact_float_arithmetic_on_sizes_is_settled_at_resize():
+    g = og.Graph()
+    x = g.input("x", "float32[N]")
+    for name, scale in (("half", 0.5), ("most", 0.7)):
+        end = ops.Cast(to="int64")(ops.Cast(to="float32")(ops.Shape()(x)) * scale)
+        g.output(**{name: ops.Slice()(x, [0], end)})
+    assert [str(value.type) for value in g.outputs.values()] == ["float32[N//2]", "float32[u0]"]
+    exe = og.compile(g)
+    assert [y.size for y in exe.run({"x": np.ones(10, "float32")}).values()] == [5, 7]
+    assert "Mul 'Mul_1': computed from sizes" in exe.explain()
+
+
+def test_inputs_declared_by_formulas():
+    g = og.Graph()
+    g.output(y=ops.Concat(axis=0)(g.input("a", "int64[P + S]"), g.input("b", "int64[2*S]"), g.input("c", "int64[Q*R]")))
+    exe = og.compile(g)
+    assert exe.run({"a": np.arange(5), "b": np.arange(4), "c": np.arange(6)})["y"].size == 15
+    for a, b in [(5, 3), (1, 4)]:
+        with pytest.raises(og.FeedError):
+            exe.run({"a": np.arange(a), "b": np.arange(b), "c": np.arange(6)})
+
+
+def test_any_value_can_be_asked_for_and_defaults_need_no_feed():
+    g = og.Graph()
+    hidden = g.apply(
+        "Mul", g.input("x", "float32[2, 3]"), g.input("gain", "float32[]", default=np.float32(2)), name="h"
+    )
+    g.output(y=hidden + 1)
+    exe = og.compile(g, outputs=["h", "y"])
+    assert [y[0, 1] for y in exe.run({"x": X}).values()] == [2, 3]
+    assert exe.run({"x": X, "gain": 3})["h"][0, 1] == 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sharing_the_arena_never_changes_a_result(seed):
+    rng, g = random.Random(seed), og.Graph()
+    feed = np.arange(24)
+    pairs = [(g.input("x", "int64[N]"), feed)]
+    for _ in range(60):
+        (a, x), (b, y) = rng.choice(pairs), rng.choice(pairs[-5:])
+        choice = rng.randrange(5)
+        if choice == 0 and x.size + y.size < 3000:
+            pairs.append((ops.Concat(axis=0)(a, b), np.concatenate([x, y])))
+        elif choice == 1:
+            pairs.append((ops.Reshape()(a, [-1]), x))
+        elif choice == 2 and seed % 2:
+            pairs.append((ops.Unique()(a)[0], np.array(list(dict.fromkeys(x.tolist())))))
+        else:
+            pairs.append((a * 3 + ops.Gather()(b, 0), x * 3 + y[0]))
+    chosen = rng.sample(pairs, 6)
+    g.output(**{f"y{i}": value for i, (value, _) in enumerate(chosen)})
+    exe = og.compile(g)
+    for _ in range(2):
+        for actual, (_, expected) in zip(exe.run({"x": feed}).values(), chosen):
+            np.testing.assert_array_equal(actual, expected)
+
+
+def pooling_executable():
+    g = og.Graph()
+    y, _ = ops.MaxPoolWithArgmaxV2(kernel_size=2)(g.input("x", "float32[N, 8, 64, 64]"))
+    g.output(y=ops.ArgMaxWithValue(axis=1)(y)[1])
+    return og.compile(g, threads=3)
+
+
+def pools_correctly(exe, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(20):
+        x = rng.random((rng.integers(1, 9), 8, 64, 64), "float32")
+        np.testing.assert_array_equal(exe.run({"x": x})["y"], x.reshape(-1, 8, 32, 2, 32, 2).max(axis=(1, 3, 5)))
+    assert "numba" in exe.explain()
+
+
+def test_eight_threads_share_one_executable():
+    exe = pooling_executable()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda seed: pools_correctly(exe, seed), range(16)))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
+def test_a_child_after_a_threaded_run(method):
+    exe = pooling_executable()
+    pools_correctly(exe, 0)
+    child = multiprocessing.get_context(method).Process(target=pools_correctly, args=(exe, 1), daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+    pools_correctly(exe, 2)
+
+
+def test_memory_stays_flat_over_many_shapes():
+    g = og.Graph()
+    g.output(y=ops.Unique()(g.input("x", "int64[N]") + 1)[0] * 2)
+    exe, data = og.compile(g, tuned=False), np.arange(1500)
+
+    def used_after(sizes):
+        for size in sizes:
+            exe.run({"x": data[:size]})
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert -used_after(range(1500, 1200, -1)) + used_after(range(1200, 200, -1)) < 50_000
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,41 @@
+"""The layers, and what importing costs."""
+
+import ast
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+PACKAGE = pathlib.Path(__file__).parents[1] / "opgraph"
+LAYERS = "errors dtypes dims ir registry infer builder ops backends passes executor autodiff onnx testing cli".split()  # noqa: SIM905
+SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from ([*name.split("."), "the package"][1] for name in names if name.split(".")[0] == "opgraph")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_those_above(layer):
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    for path in SOURCES:
+        top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        assert top in LAYERS
+        if top == layer:
+            assert set(imported_layers(path)) <= set(allowed), path
+
+
+def test_importing_and_running_small_graphs_loads_nothing_heavy():
+    code = """
+import sys, numpy, opgraph
+opgraph.ops.ArgMaxWithValue(axis=1)(numpy.eye(3))
+print(sorted({"numba", "llvmlite", "onnx", "rich", "cupy", "pytest"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
