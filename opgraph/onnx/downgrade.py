@@ -14,7 +14,7 @@ from opgraph.infer import Primitive
 from opgraph.infer.attributes import identity_of
 from opgraph.ir import Node, Tensor
 from opgraph.onnx.functions import schema_of
-from opgraph.onnx.naming import NEWEST_OPSET, RENAMED
+from opgraph.onnx.naming import CODES, NEWEST_OPSET, RENAMED
 
 _ONNX_NAMES = {ours: theirs for theirs, ours in RENAMED.items()}
 _TYPE_STRINGS = {
@@ -113,6 +113,7 @@ def _is_default(value: Any, schema: defs.OpSchema, name: str) -> bool:
     if attribute is None or not attribute.default_value.name:
         return False
     default = helper.get_attribute_value(attribute.default_value)
+    value = CODES[value] if isinstance(value, np.dtype) else value
     return bool(np.array_equal(default, np.asarray(value, {float: np.float32, bytes: bytes}.get(type(default)))))
 
 
@@ -129,7 +130,7 @@ def _check(call: Downgrade, schema: defs.OpSchema) -> None:
         for index, tensor in enumerate(tensors):
             formal = formals[min(index, len(formals) - 1)]
             if tensor is None:
-                _need(formal.option.name == "Optional", f"it needs the input {formal.name}")
+                _need(formal.option == schema.FormalParameterOption.Optional, f"it needs the input {formal.name}")
             elif (dtype := tensor.type.dtype) is not dtypes.UNKNOWN:
                 agrees = not formal.is_homogeneous or chosen.setdefault(formal.type_str, dtype) == dtype
                 _need(agrees and _TYPE_STRINGS[dtype] in formal.types, f"{formal.name} cannot be {dtype}")
@@ -267,6 +268,12 @@ def _no_half_pixel_shift(call: Downgrade) -> None:
     name = "coordinate_transformation_mode"
     _need(call.attributes[name] == "output_half_pixel", f"{name} must be 'output_half_pixel'")
     call.set(name, None)
+
+
+@_before(14, "Reshape")
+def _no_literal_zero(call: Downgrade) -> None:
+    if (shape := call.input(1)) and shape.data is not None and shape.data.all():
+        call.set("allowzero", False)
 
 
 @_before(13, "Squeeze Unsqueeze Split")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 import numpy as np
@@ -195,7 +195,10 @@ class _Writer:
         while name and name in self._node_names:
             name += "_"
         self._node_names.add(name)
-        return self._target.node.add(op_type=op_type, input=names, output=outputs, name=name, attribute=attributes)
+        node: NodeProto = self._target.node.add(
+            op_type=op_type, input=names, output=outputs, name=name, attribute=attributes
+        )
+        return node
 
     def _write(self, node: Node) -> None:
         if isinstance(node.op, Foreign):
@@ -331,7 +334,7 @@ def _attributes(values: dict[str, Any], schema: onnx.defs.OpSchema) -> list[Attr
     """All but the graphs. Only floats need their exact values: the operator converts the rest back."""
     written = []
     for name, value in values.items():
-        kind = int(schema.attributes[name].type)
+        kind = cast(Any, schema.attributes[name].type).value
         if kind in (AttributeProto.FLOAT, AttributeProto.TENSOR) or (kind == AttributeProto.FLOATS and value):
             written.append(write_attribute(name, value))
         elif kind != AttributeProto.GRAPH:

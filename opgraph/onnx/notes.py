@@ -64,7 +64,8 @@ class Notes:
                 raise UnsupportedError(
                     f"the model was saved in format {version!r:.20} of opgraph, and this release reads {FORMAT_VERSION}"
                 )
-            return cls(**fields | {"requirements": [Stated(**entry) for entry in fields.get("requirements", ())]})
+            fields["requirements"] = [Stated(**entry) for entry in fields.get("requirements", ())]
+            return cls(**fields)
         except (ValueError, TypeError, RecursionError, OverflowError) as error:
             raise ModelError(f"the model's metadata {OWN_DOMAIN!r} is malformed: {error.args[0]!s:.200}") from None
 

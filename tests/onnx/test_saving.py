@@ -184,6 +184,10 @@ class TestOpsets:
         round_trip(one_node(op, f"{dtype}[N]"), path)
         assert onnx.load(path).opset_import[0].version == opset
 
+    def test_a_newer_attribute_at_its_default_needs_no_newer_opset(self, path):
+        round_trip(one_node("Range", 0, "int64[]", 1), path)
+        assert onnx.load(path).opset_import[0].version == 18
+
     @pytest.mark.parametrize("op", ["Log1p", "Expm1"])
     def test_an_operator_too_new_for_onnxruntime_brings_its_formula(self, op, path):
         g = one_node(op, "float32[N]")
@@ -199,6 +203,8 @@ class TestOpsets:
             ("Clip", [None, 2.5], {}),
             ("Pad", [[1, 2], 1.5, [-1]], {}),
             ("Softmax", [], {}),
+            ("Reshape", [[3, -1]], {"allowzero": 1}),
+            ("LayerNormalization", [[1.0, 2.0, 4.0], [3.0, 3.0, 3.0]], {}),
             ("Shape", [], {"start": -1}),
         ],
     )
