@@ -41,15 +41,15 @@ on_change: list[Callable[[], None]] = []  # for caches of choices made from this
 
 
 def names() -> list[str]:
-    """The names of all operators, sorted."""
-    return sorted(_records)
+    """The names of all operators, sorted, less the internal ones, which start with an underscore."""
+    return sorted(name for name in _records if not name.startswith("_"))
 
 
 def lookup(name: str) -> OpRecord:
     """An operator's inferer class and kernels."""
     record = _records.get(name)
     if record is None:
-        raise RegistryError(f"unknown operator {name!r}{suggest(name, _records)}")
+        raise RegistryError(f"unknown operator {name!r}{suggest(name, names())}")
     return record
 
 

@@ -1,0 +1,143 @@
+"""Internal operators: what the passes turn runs of nodes into, for the tuned CPU kernels. All are float32.
+
+The passes make one only where the formulas prove the simple case that its docstring gives. A run that breaks an
+assumption may bring other shapes, so the rules and the array kernels broadcast as the replaced nodes did; a tuned
+kernel declines all but the simple case.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from opgraph.dtypes import FLOAT32
+from opgraph.infer import Context, Operand, Primitive, register_op
+from opgraph.infer.rules import match, match_axes, require_rank, require_shape
+from opgraph.ir import Shape, Tensor, TensorType
+from opgraph.ops.convolution import Convolution
+from opgraph.ops.global_pooling import GlobalAveragePool
+from opgraph.ops.pooling import MaxPoolND
+
+Activation = Literal["none", "clip", "gelu", "gelu_tanh", "silu", "hardswish"]
+
+
+def to_channels_last(rank: int) -> tuple[int, ...]:
+    """The permutation from (N, C, *spatial) to (N, *spatial, C)."""
+    return (0, *range(2, rank), 1)
+
+
+def to_channels_first(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def _permuted(shape: Shape, perm: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in perm)
+
+
+def _as_written(x: Operand) -> Operand:
+    """A channels-last operand as the rules of ONNX's operators expect it."""
+    shape = _permuted(x.shape, to_channels_first(x.rank))
+    return Operand(x.name, Tensor(x.tensor.name, TensorType(x.dtype, shape)))
+
+
+def _channels_last(shape: Shape) -> Shape:
+    return _permuted(shape, to_channels_last(len(shape)))
+
+
+class Epilogue(Primitive):
+    """Ends in activation(product + bias + residual), where the residual has the product's shape.
+
+    "clip" is min(max(y, low), high). Every activation keeps NaN.
+    """
+
+    activation: Activation = "none"
+    low: float = -math.inf
+    high: float = math.inf
+
+    dtypes = {"x": (FLOAT32,), "w": "x", "bias": "x", "residual": "x"}
+
+
+@register_op("_Linear")
+class Linear(Epilogue):
+    """The product is x @ w, for a constant w of [K, N]; or of [N, K], if `transposed`. The bias is a constant [N]."""
+
+    transposed: bool = False
+
+    def infer_shape(
+        self, ctx: Context, x: Operand, w: Operand, bias: Operand | None = None, residual: Operand | None = None
+    ) -> Shape:
+        require_rank(ctx, x, 1, None)
+        require_rank(ctx, w, 2)
+        match_axes(ctx, x, -1, w, int(self.transposed))
+        shape = (*x.shape[:-1], w.shape[not self.transposed])
+        require_shape(ctx, bias, shape[-1:])
+        return shape if residual is None else ctx.broadcast(shape, residual)
+
+
+@register_op("_Conv")
+class ChannelsLastConv(Convolution, Epilogue):
+    """Conv on (N, *spatial, C), with 1 or 2 spatial axes. w is a constant of [filters, C/group, *kernel]."""
+
+    dtypes = Epilogue.dtypes
+
+    def infer_shape(
+        self, ctx: Context, x: Operand, w: Operand, bias: Operand | None = None, residual: Operand | None = None
+    ) -> Shape:
+        require_rank(ctx, x, 3, 4)
+        shape = _channels_last(self.convolved_shape(ctx, _as_written(x), w, bias))
+        return shape if residual is None else ctx.broadcast(shape, residual)
+
+
+@register_op("_MaxPool")
+class ChannelsLastMaxPool(MaxPoolND):
+    """MaxPoolND on (N, *spatial, C), with one output."""
+
+    dtypes = {"x": (FLOAT32,)}
+    optional_outputs = 0
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:  # type: ignore[override]
+        require_rank(ctx, x, 3, 4)
+        return _channels_last(self.pooled(ctx, _as_written(x), real_cells=True))
+
+    infer_type = Primitive.infer_type
+
+
+@register_op("_GlobalAveragePool")
+class ChannelsLastGlobalAveragePool(GlobalAveragePool):
+    """GlobalAveragePool from (N, *spatial, C) to (N, 1, ..., C)."""
+
+    dtypes = {"x": (FLOAT32,)}
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        require_rank(ctx, x, 3, 4)
+        return _channels_last(super().infer_shape(ctx, _as_written(x)))
+
+
+@register_op("_Attention")
+class ScaledAttention(Primitive):
+    """Transpose(Softmax(scale * Q @ K + mask) @ V, out_perm), along the last axis.
+
+    Q, K and V are q, k and v transposed by their permutations, to [B, H, S, D], [B, H, D, T] and [B, H, T, E].
+    The mask broadcasts to [B, H, S, T].
+    """
+
+    scale: float = 1.0
+    q_perm: Sequence[int] = (0, 1, 2, 3)
+    k_perm: Sequence[int] = (0, 1, 2, 3)
+    v_perm: Sequence[int] = (0, 1, 2, 3)
+    out_perm: Sequence[int] = (0, 1, 2, 3)
+
+    dtypes = {"q": (FLOAT32,), "k": "q", "v": "q", "mask": "q"}
+
+    def infer_shape(self, ctx: Context, q: Operand, k: Operand, v: Operand, mask: Operand | None = None) -> Shape:
+        for x in (q, k, v):
+            require_rank(ctx, x, 4)
+        query, key, value = map(_permuted, (q.shape, k.shape, v.shape), (self.q_perm, self.k_perm, self.v_perm))
+        match(ctx, query[3], key[2], f"q has heads of size {query[3]} and k of {key[2]}; they must match")
+        scores = (*ctx.broadcast(query[:2], key[:2]), query[2], key[3])
+        if mask is not None:
+            require_rank(ctx, mask, 0, 4)
+            scores = ctx.broadcast(scores, mask)
+        match(ctx, scores[3], value[2], f"there are {scores[3]} keys and {value[2]} values; they must match")
+        return _permuted((*ctx.broadcast(scores[:2], value[:2]), scores[2], value[3]), self.out_perm)
