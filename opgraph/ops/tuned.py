@@ -119,10 +119,12 @@ class ScaledAttention(Primitive):
     """Transpose(Softmax(scale * Q @ K + mask) @ V, out_perm), along the last axis.
 
     Q, K and V are q, k and v transposed by their permutations, to [B, H, S, D], [B, H, D, T] and [B, H, T, E].
-    The mask broadcasts to [B, H, S, T].
+    The mask broadcasts to [B, H, S, T]. With `nan_to_zero`, a row of the Softmax that is NaN (all its scores are
+    -inf, or one is NaN or inf) counts as zeros: PyTorch exports its attention with that guard.
     """
 
     scale: float = 1.0
+    nan_to_zero: bool = False
     q_perm: Sequence[int] = (0, 1, 2, 3)
     k_perm: Sequence[int] = (0, 1, 2, 3)
     v_perm: Sequence[int] = (0, 1, 2, 3)

@@ -68,4 +68,6 @@ def scaled_attention(
     if mask is not None:
         scores = scores + mask
     weights = softmax(xp, _SOFTMAX, scores) if scores.size else scores
+    if op.nan_to_zero:
+        weights = xp.where(xp.isnan(weights), 0, weights)
     return xp.matmul(weights, v.transpose(op.v_perm)).transpose(op.out_perm)
