@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 import onnx.parser
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from opgraph.errors import ModelError, printable
 from opgraph.onnx.limits import MAX_NESTING
@@ -103,3 +105,24 @@ def _complete(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
     if not model.opset_import:
         raise ModelError(f"{label} is truncated or incomplete: it names no opset")
     return model
+
+
+@contextlib.contextmanager
+def naming_bad_text(model: onnx.ModelProto) -> Iterator[None]:
+    """Protobuf gives bytes for a name that is not UTF-8. Looking for one is slow, so it waits for a failure."""
+    try:
+        yield
+    except (TypeError, AttributeError):
+        if (text := _bad_text(model)) is None:
+            raise
+        raise ModelError(f"the model is corrupt: its text {text[:80]!r} is not UTF-8") from None
+
+
+def _bad_text(message: Message) -> bytes | None:
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            for item in [value] if isinstance(value, str | bytes | Message) else value:
+                found = _bad_text(item) if isinstance(item, Message) else item
+                if isinstance(found, bytes):
+                    return found
+    return None

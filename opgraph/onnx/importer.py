@@ -334,7 +334,7 @@ def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:
 
 
 def _advice(step: Step, version: int) -> str:
-    if schema_of(step.domain, step.op_type, version) and step.op_type.startswith(("Sequence", "Optional")):
+    if schema_of(step.domain, step.op_type, version) and ("Sequence" in step.op_type or "Optional" in step.op_type):
         return "sequences and optionals are not supported"
     name = registered_name(step.domain, step.op_type)
     return f"no such operator is registered; define it with @og.register_op({name!r}) and a kernel, then load again"

@@ -15,7 +15,7 @@ from opgraph.dims import parse_size
 from opgraph.errors import GraphError, ModelError
 from opgraph.ir import Tensor
 from opgraph.ir.elements import MAX_ELEMENTS
-from opgraph.onnx.files import Source, read_model
+from opgraph.onnx.files import Source, naming_bad_text, read_model
 from opgraph.onnx.functions import read_opsets
 from opgraph.onnx.importer import Scope, Shared, initializers
 from opgraph.onnx.inputs import InputTypes
@@ -59,7 +59,19 @@ def import_model(
     require: str | Sequence[str] = (),
     overridable: bool | None = None,
 ) -> Imported:
-    graph, source, given = Graph(), model.graph, inputs or {}
+    with naming_bad_text(model):
+        return _import(model, path, inputs or {}, dims, require, overridable)
+
+
+def _import(
+    model: onnx.ModelProto,
+    path: Path | None,
+    given: Mapping[str, str],
+    dims: Mapping[str, int | str] | None,
+    require: str | Sequence[str],
+    overridable: bool | None,
+) -> Imported:
+    graph, source = Graph(), model.graph
     notes = Notes.read(model)
     scope = Scope(Shared(model, path), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)

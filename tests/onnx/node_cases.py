@@ -3,12 +3,34 @@
 import functools
 import os
 import pickle
+import re
 import warnings
 
 import numpy as np
 import onnx
+import pytest
 
 from opgraph import dtypes
+
+# By the start of their names: the operator that the refusal must name.
+REFUSED = {
+    "test_adagrad": "Adagrad",
+    "test_adam": "Adam",
+    "test_ai_onnx_ml_": "ai.onnx.ml::",
+    "test_image_decoder": "ImageDecoder",
+    "test_momentum": "Momentum",
+    "test_nesterov_momentum": "Momentum",
+    "test_optional_": "Optional",
+    "test_tfidfvectorizer": "TfIdfVectorizer",
+}
+# By a pattern of their names: why the expected values are not ours.
+DIFFERENT = {
+    r"test_logsoftmax_small_log_probability.*_expanded(_ver18)?": "this expansion cannot be as exact as the case asks",
+    r"test_attention_4d_causal_fp16_expanded": "two elements round differently, by 2 units of float16's last place",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the case counts cells past the padding in the divisor, which onnxruntime does not"
+    ),
+}
 
 
 @functools.cache
@@ -54,3 +76,20 @@ def assert_agrees(case, actual, expected):
             np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
         else:
             np.testing.assert_array_equal(got, wanted)
+
+
+def refused_cases():
+    return {name: op for name in our_cases() for start, op in REFUSED.items() if name.startswith(start)}
+
+
+def why_different(case):
+    return next((why for pattern, why in DIFFERENT.items() if re.fullmatch(pattern, case.name)), None)
+
+
+def sampled(every):
+    """Parameters for all cases that run. One in `every` is in the quick suite."""
+    names = sorted(our_cases().keys() - refused_cases().keys())
+    return [
+        pytest.param(our_cases()[name], id=name, marks=[pytest.mark.slow] if index % every else [])
+        for index, name in enumerate(names)
+    ]
