@@ -177,7 +177,7 @@ def test_every_argmax_is_checked(gpu, wrong):
     for place in range(argmax.size):
         spoilt = argmax.copy()
         spoilt.flat[place] = wrong
-        with pytest.raises(og.OpGraphError, match=r"MaxPoolGradWithArgmaxV2.*argmax must be in \[0, 40\)"):
+        with pytest.raises(og.OpGraphError, match=r"MaxPoolGradWithArgmaxV2.*argmax must be in \[0, 39\]"):
             exe.call([x, y, spoilt])
     assert "cuda" in exe.explain() and exe.call([x, y, argmax])[0].sum() == pytest.approx(y.sum())
 
@@ -186,7 +186,7 @@ def test_every_argmax_is_checked(gpu, wrong):
 def test_every_workspace_offset_is_checked(gpu, wrong):
     x, dy = np.ones((1, 5, 3), "float32"), np.ones((1, 5, 1), "float32")
     for workspace in np.eye(5, dtype="int32").reshape(5, 1, 5, 1) * np.int32(wrong):
-        with pytest.raises(og.OpGraphError, match=r"GlobalPoolGrad.*workspace must be in \[0, 3\)"):
+        with pytest.raises(og.OpGraphError, match=r"GlobalPoolGrad.*workspace must be in \[0, 2\]"):
             compiled(ops.GlobalPoolGrad(mode="max"), [x, dy, workspace], gpu.name).call([x, dy, workspace])
 
 

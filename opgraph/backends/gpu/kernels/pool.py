@@ -64,7 +64,7 @@ class _Windowed(SlabKernel):
 
     def max_pool_grad(self, planes: int, dy: Array, argmax: Array, dx: Array, strays: Array, node: str) -> Launch:
         count = planes * self.cells // self.packing
-        flag = None if strays is None else ErrorFlag(f"argmax must be in [0, {self.cells})", node)
+        flag = None if strays is None else ErrorFlag(f"argmax must be in [0, {self.cells - 1}]", node)
         return _MAX_GRAD[dx.dtype, self.packing].bind(
             *base.per_item(count), dy, argmax, dx, count, self.pooling, strays, flag
         )
@@ -144,7 +144,7 @@ class GlobalPoolGrad(SlabKernel):
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [_, dy, winners], [dx] = inputs, outputs
-        flag = None if winners is None else ErrorFlag(f"workspace must be in [0, {self.cells})", node)
+        flag = None if winners is None else ErrorFlag(f"workspace must be in [0, {self.cells - 1}]", node)
         packs = base.ceil_div(dx.size, base.pack_size(dx.dtype))
         yield _GLOBAL_GRAD[dx.dtype].bind(
             *base.per_item(packs), dy, winners, dx, dx.size, self.by_cells, self.divisor, flag
