@@ -1,7 +1,7 @@
 """Whole graphs and direct calls on a GPU."""
 
-import importlib.util
 import pathlib
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -198,10 +198,19 @@ def test_a_direct_call_ends_before_another_library_gets_its_tensor_back(emulated
     assert (transfers.downloads, transfers.synchronizations) == (0, 1)
 
 
+def script(path):
+    return runpy.run_path(str(pathlib.Path(__file__).parents[2] / path))
+
+
+def test_the_demos_graph(gpu):
+    graph, feeds = script("examples/demo.py")["build"](), {"image": RNG.random((1, 3, 37, 48), "float32")}
+    exe = og.compile(graph, gpu.name)
+    assert_like_the_cpu(exe.run(feeds), graph, feeds)
+    assert exe.explain().count(f"cuda on {gpu.name}") == 4
+
+
 def test_the_benchmark_runs(emulated, capsys):
-    spec = importlib.util.spec_from_file_location("gpu", pathlib.Path(__file__).parents[2] / "benchmarks" / "gpu.py")
-    benchmark = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(benchmark)
-    benchmark.main(["--device", emulated.name, "--no-torch"])
+    benchmark = script("benchmarks/gpu.py")
+    benchmark["main"](["--device", emulated.name, "--no-torch"])
     title, _, *rows = capsys.readouterr().out.splitlines()
-    assert "emulated" in title and len(rows) == len(list(benchmark.problems(tiny=True))) == 18
+    assert "emulated" in title and len(rows) == 18
