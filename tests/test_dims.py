@@ -180,3 +180,12 @@ def test_symbols_are_solved_from_formulas():
     binding = Binding()
     binding.solve([(N + M, 9), (2 * M, 4), (N * H, 21)])
     assert binding.values == {"M": 2, "N": 7, "H": 3}
+
+
+def test_a_goal_with_a_plain_counterexample_needs_no_search(monkeypatch):
+    a, b, c, d = map(dims.symbol, "abcd")
+    facts = dims.Facts()
+    facts.add((a == b) | (a == 1) | (b == 1))
+    assert facts.proves(dims.maximum(a, b, c, d) >= a)
+    monkeypatch.setattr("opgraph.dims.facts.contradictory", None)
+    assert not facts.proves(dims.broadcast(a, b) == dims.broadcast(c, d))

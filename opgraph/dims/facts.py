@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Hashable
 
 from opgraph.dims import interval
+from opgraph.dims.binding import Binding
 from opgraph.dims.condition import Comparison, Condition, Junction, Truth, map_sizes, negate, parts_of
 from opgraph.dims.division import exact_quotients
 from opgraph.dims.expr import Atom, Expr, Size, apply_kind, lone_atoms, of_atom, rebuild, symbol
@@ -14,6 +16,7 @@ from opgraph.dims.extrema import without_redundant
 from opgraph.dims.prover import contradictory
 
 _MAX_FACTS_IN_A_PROOF = 12
+_MANY_SYMBOLS = 4
 
 
 class Facts:
@@ -103,8 +106,28 @@ class Facts:
             return True
         if isinstance(goal, Comparison) and not facts and _is_linear(goal.size):
             return False  # the bounds were exact
+        if self._has_counterexample(goal, facts):
+            return False
         opposite = negate(goal)
         return contradictory(opposite, facts, self._ranges) if isinstance(opposite, Condition) else not opposite
+
+    def _has_counterexample(self, goal: Condition, facts: list[Condition]) -> bool:
+        """Tries sizes that are all alike but for one. That settles most hopeless goals, whose search is longest."""
+        names = goal.symbols.union(*(fact.symbols for fact in facts))
+        if len(names) < _MANY_SYMBOLS:
+            return False
+        ranges = [(of_atom(atom), limits) for atom, limits in self._ranges.items() if atom.symbols <= names]
+        options = {}  # for each symbol, its nearest values to 0, to 1, and to a larger size
+        for name in names:
+            low, high = self.bounds(symbol(name))
+            options[name] = [int(min(max(size, low), high)) for size in (0, 1, low + 2 if high == math.inf else high)]
+        for (usual, other), odd in itertools.product([(1, 2), (2, 1), (1, 0), (0, 1)], (None, *goal.symbols)):
+            sizes = Binding({name: options[name][other if name == odd else usual] for name in names})
+            with contextlib.suppress(ZeroDivisionError):
+                allowed = all(low <= sizes.size(size) <= high for size, (low, high) in ranges)
+                if allowed and not sizes.holds(goal) and all(map(sizes.holds, facts)):
+                    return True
+        return False
 
     def _relevant(self, goal: Condition) -> list[Condition]:
         """The latest facts that share symbols with the goal, nearest first."""
