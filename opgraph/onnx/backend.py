@@ -53,7 +53,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> Prepared:
         """`threads`, `tuned`, `fallback` and `kernels` go to `compile`. ONNX's test runner passes other keywords."""
-        options = {key: kwargs[key] for key in ("threads", "tuned", "fallback", "kernels") if key in kwargs}
+        options = {key: value for key, value in kwargs.items() if key in ("threads", "tuned", "fallback", "kernels")}
         return Prepared(model, _device_name(device), options)
 
     @classmethod

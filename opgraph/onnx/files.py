@@ -24,7 +24,7 @@ TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 _TEXT_HEADER = re.compile(rb"(\s|#[^\n]*\n)*+<\s*(ir_version|opset_import|producer_\w+|domain|model_version)\s*:")
 _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
-    rb"(/annex/objects/|[./]*\.git/annex/)": "a git-annex pointer, not the model itself; fetch that with `git annex get`",
+    rb"(/annex/objects/|[./]*\.git/annex/)": "a git-annex pointer, not the model; fetch that with `git annex get`",
     rb"PK\x03\x04": "not an ONNX model but a zip archive, such as a PyTorch checkpoint; unpack it or export it to ONNX",
     rb"\x80[\x02-\x05]": "not an ONNX model but a Python pickle; export it to ONNX",
     rb"\x1f\x8b": "not an ONNX model but a gzip file; unpack it",

@@ -93,7 +93,9 @@ def standard_body(
         return None
     body = FunctionProto.FromString(data)
     if not body.node:
-        raise UnsupportedError("ONNX's definition of it does not cover these attributes and types")
+        raise UnsupportedError(
+            "ONNX's definition of it does not cover these attributes and types, or needs fixed sizes"
+        )
     for name, declared in schema.attributes.items():
         if declared.default_value.type:
             body.attribute_proto.append(declared.default_value)

@@ -17,6 +17,8 @@ def with_symbols(case, feeds, rng):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     symbolic = {size for x in feeds.values() for size in sorted(x.shape) if rng.random() < 0.8}
+    if model.graph.node[0].op_type == "CausalConvWithState":  # ONNX's body for it needs the weights' sizes
+        symbolic -= set(feeds[model.graph.node[0].input[1]].shape)
     del model.graph.input[:]
     for name, x in feeds.items():
         if x.dtype == np.int64 and x.ndim <= 1 and name != case.model.graph.input[0].name:
