@@ -112,9 +112,7 @@ def test_max_and_average_pool_and_their_gradients(rng, dtype):
 @each_dtype(dtypes.NUMBERS)
 def test_argmax_and_argmin(rng, dtype):
     shapes = [(300_001,), (2, 150_000), (700, 3), (3, 2100, 2), (2, 5, 2500)]
-    for shape in shapes + [
-        tuple(rng.choice([1, 2, 7, 8, 9, 24, 41], 3)) + (rng.choice([1, 31, 515]),) for _ in range(25)
-    ]:
+    for shape in shapes + [(*rng.choice([1, 2, 7, 8, 9, 24, 41], 3), rng.choice([1, 31, 515])) for _ in range(25)]:
         x = awkward(rng, shape, dtype)
         for axis in range(x.ndim):
             agree((ops.ArgMaxWithValue if rng.integers(2) else ops.ArgMinWithValue)(axis=axis), x)

@@ -1,3 +1,13 @@
 """The NumPy device, and its tuned Numba kernels."""
 
-from opgraph.backends.cpu import argmax, global_pooling, pooling, unique  # noqa: F401
+from opgraph.backends.cpu import (  # noqa: F401
+    argmax,
+    attention,
+    channels_last,
+    global_pooling,
+    matrix,
+    normalization,
+    pooling,
+    transpose,
+    unique,
+)

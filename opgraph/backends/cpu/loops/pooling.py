@@ -64,7 +64,7 @@ def _band(table: Ptr, unit: int) -> tuple[int, int, int]:
 def _maxima(
     staged: Ptr, table: Ptr, first: int, last: int, y: Ptr, argmax: Ptr, wants_y: int, wants_argmax: int
 ) -> None:
-    """Fills rows first to last, to which y and argmax point. A vector may spill into the next row, not past the last."""
+    """Fills the rows that y and argmax point to. A vector may spill into the next row, but not past the last."""
     out_width, width, taps, tap_count = (
         table[at.OUT_WIDTH],
         table[at.WIDTH],

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraph.backends.cpu.native.simd import LANES, Ptr, Vec, inline, lane, load, store
+from opgraph.backends.cpu.native.simd import LANES, Ptr, Vec, inline, lane, load, load_first, store, store_first
 
 
 @inline
@@ -40,3 +40,15 @@ def store_within(target: Ptr, index: int, end: int, vector: Vec) -> None:
     else:
         for i in range(end - index):
             target[index + i] = lane(vector, i)
+
+
+@inline
+def load_tail(source: Ptr, index: int, end: int) -> Vec:
+    """The fewer than LANES elements from `index` up to `end`, and then zeros."""
+    return load_first(source, index, end - index)
+
+
+@inline
+def store_tail(target: Ptr, index: int, end: int, vector: Vec) -> None:
+    if index < end:
+        store_first(target, index, end - index, vector)

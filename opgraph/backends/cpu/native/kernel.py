@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -52,6 +53,7 @@ class Task:
     cost: int  # of all the units, in elements touched
     arguments: Sequence[Any]
     fault: str = ""  # what it means if the loop returns other than 0
+    source: str = ""  # of the loop's module, if that is generated
 
 
 class NativeKernel(KernelMod):
@@ -117,9 +119,8 @@ class NativeKernel(KernelMod):
         most = min(task.units, task.cost // _CHUNK_COST, self.workers * _CHUNKS_PER_THREAD)
         chunks = max(most - most % self.workers if most > self.workers else most, 1)
         self._parallel |= chunks > 1
-        self._words.extend(
-            [address_of(f"{_LOOPS}.{task.loop}", tuple(kinds)), task.units, chunks, HEADER + len(values)]
-        )
+        address = address_of(f"{_LOOPS}.{task.loop}", tuple(kinds), task.source)
+        self._words.extend([address, task.units, chunks, HEADER + len(values)])
         self._words.extend(values)
 
 
@@ -139,6 +140,11 @@ class NativeCall:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def strides_of(shape: Sequence[int]) -> list[int]:
+    """In elements."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _describe(argument: Any) -> tuple[str | int, int]:

@@ -171,6 +171,12 @@ _define_binary((operator.lshift,), _arithmetic("shl", "shl"))
 for _name, _relation in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _define_binary((getattr(operator, _name),), comparison(_relation), compares=True)
 _define(
+    operator.neg,
+    lambda v: v if isinstance(v, Vector) and isinstance(v.element, types.Float) else None,
+    lambda context, builder, signature, args: builder.fneg(args[0]),
+    (Vector,),
+)
+_define(
     operator.invert,
     lambda v: v if isinstance(v, Vector) else None,
     lambda context, builder, signature, args: builder.not_(args[0]),

@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.numba_types import (
+    F32,
     I32,
     I64,
     Pointer,
@@ -30,6 +31,7 @@ from opgraph.backends.cpu.native.numba_types import (
 from opgraph.backends.cpu.native.numba_types import splat as _splat
 
 LANES = host().lanes
+WIDE = 2 * LANES  # a vector of two registers
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 Ptr = Any  # in annotations: a Pointer
@@ -81,15 +83,124 @@ def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(picks))
 
 
+def _loader(lanes: int) -> Function:
+    @builtin
+    def load(pointer: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            at = _lanes_at(builder, pointer, address(context, builder, signature, args), lanes)
+            return decode(builder, pointer, builder.load(at, align=1))
+
+        return Vector(pointer.element, lanes), emit
+
+    return load
+
+
+def _first_lanes(context: Any, builder: Any, count: Any, given: Any, lanes: int) -> Any:
+    limit = _splat(builder, context.cast(builder, count, given, types.int32), lanes)
+    return builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
+
+
+def _partial_loader(lanes: int) -> Function:
+    @builtin
+    def load_first(pointer: Any, index: Any, count: Any) -> Any:
+        vector = Vector(pointer.element, lanes)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            at = _lanes_at(builder, pointer, address(context, builder, signature, args), lanes)
+            zeros = ir.VectorType(llvm_stored(pointer), lanes)(None)
+            mask = _first_lanes(context, builder, args[2], count, lanes)
+            return call_llvm(builder, f"llvm.masked.load.{_suffix(vector)}.p0", zeros.type, at, I32(1), mask, zeros)
+
+        return vector, emit
+
+    return load_first
+
+
+load = _loader(LANES)  # (pointer, index): LANES elements from there on
+load_first = _partial_loader(LANES)  # (pointer, index, count): only that many, and then zeros. Not for halves
+load_wide, load_wide_first = _loader(WIDE), _partial_loader(WIDE)
+
+
 @builtin
-def load(pointer: Any, index: Any) -> Any:
-    """LANES elements from `pointer[index]` on."""
+def store_first(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
+    """Write only the first `count` lanes. Not for halves, and slower than `store`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        at = _lanes_at(builder, pointer, address(context, builder, signature, args))
-        return decode(builder, pointer, builder.load(at, align=1))
+        at = _lanes_at(builder, pointer, address(context, builder, signature, args), vector.lanes)
+        mask = _first_lanes(context, builder, args[2], count, vector.lanes)
+        call_llvm(builder, f"llvm.masked.store.{_suffix(vector)}.p0", ir.VoidType(), args[3], at, I32(1), mask)
+        return context.get_dummy_value()
 
-    return Vector(pointer.element, LANES), emit
+    return types.none, emit
+
+
+@builtin
+def transpose_square(target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
+    """Transpose LANES rows of LANES elements, in registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def row(which: int, number: int) -> Any:
+            pitch = context.cast(builder, args[which + 1], signature.args[which + 1], types.int64)
+            return _lanes_at(
+                builder, signature.args[which], builder.gep(args[which], [builder.mul(pitch, I64(number))])
+            )
+
+        rows, step = [builder.load(row(2, number), align=1) for number in range(LANES)], LANES
+        while step := step // 2:  # swap the off-diagonal blocks, from the largest to single elements
+            for upper in (number for number in range(LANES) if not number & step):
+                a, b = rows[upper], rows[upper + step]
+                rows[upper] = _shuffle(builder, a, b, [LANES + i - step if i & step else i for i in range(LANES)])
+                rows[upper + step] = _shuffle(
+                    builder, a, b, [LANES + i if i & step else i + step for i in range(LANES)]
+                )
+        for number, value in enumerate(rows):
+            builder.store(value, row(0, number), align=1)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@builtin
+def local_floats(count: Any) -> Any:
+    """Room on the stack for a constant number of float32."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        room = cgutils.alloca_once(builder, F32, size=count.literal_value)
+        room.align = 64
+        return room
+
+    return Pointer("float32"), emit
+
+
+@builtin
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a*b + c, in one instruction where the processor has it."""
+    vector = vector_among(a, b, c)
+    assert vector is not None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [as_vector(context, builder, value, given, vector) for value, given in zip(args, (a, b, c))]
+        return call_llvm(builder, f"llvm.fmuladd.{_suffix(vector)}", lanes[0].type, *lanes)
+
+    return vector, emit
+
+
+def _lanewise(name: str) -> Function:
+    @builtin
+    def lanewise(vector: Any) -> Any:
+        return vector, lambda c, b, s, args: call_llvm(b, f"llvm.{name}.{_suffix(vector)}", args[0].type, args[0])
+
+    return lanewise
+
+
+sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
+
+
+@builtin
+def reinterpret(vector: Any) -> Any:
+    """The bits of float32 lanes as int32, or the other way."""
+    other = Vector(types.int32 if vector.element == types.float32 else types.float32, vector.lanes)
+    return other, lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(other))
 
 
 @builtin
@@ -107,14 +218,14 @@ def load_alternate(pointer: Any, index: Any) -> Any:
 
 @builtin
 def store(pointer: Any, index: Any, value: Any) -> Any:
-    """Write LANES elements. A scalar fills them all, and integers take the pointer's width."""
+    """Write a vector. A scalar fills LANES elements, and integers take the pointer's width."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wanted = Vector(pointer.element, LANES)
+        wanted = Vector(pointer.element, getattr(value, "lanes", LANES))
         lanes = as_vector(context, builder, args[2], value, wanted)
         if isinstance(value, Vector) and value != wanted:
             lanes = _convert(builder, lanes, value.element, wanted.element)
-        at = _lanes_at(builder, pointer, address(context, builder, signature, args))
+        at = _lanes_at(builder, pointer, address(context, builder, signature, args), wanted.lanes)
         builder.store(encode(builder, pointer, lanes), at, align=1)
         return context.get_dummy_value()
 

@@ -1,0 +1,96 @@
+"""Tuned convolution and pooling of images whose channels come last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
+from opgraph.backends.cpu.matrix import Product, panel_count
+from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel
+from opgraph.backends.device import HostArray
+from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.dtypes import FLOAT32
+from opgraph.infer.windows import Window
+
+_NO_AXIS = Window(length=1, kernel=1, stride=1, dilation=1, before=0, after=0, count=1)
+
+
+def _two_axes(windows: Sequence[Window]) -> Sequence[Window]:
+    """A signal is an image that is one pixel wide."""
+    if len(windows) > 2:
+        raise Decline("it takes one or two spatial axes")
+    return [*windows, _NO_AXIS][:2]
+
+
+def _words(w: Window) -> HostArray:
+    return np.array([w.length, w.kernel, w.stride, w.dilation, w.before, w.count], np.int64)
+
+
+@numba_kernel("_Conv")
+class Conv(Product):
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (x, w, bias, residual), [y] = inputs, outputs
+        if not x.size or not w.size:
+            raise Decline("there is nothing to sum")
+        windows = self.op.windows(x.shape[1:-1], w.shape[2:])
+        self.require_simple(inputs, y, (x.shape[0], *(window.count for window in windows), w.shape[0]))
+        assert w.data is not None
+        rows, columns = _two_axes(windows)
+        images, channels, groups = x.shape[0], x.shape[-1], self.op.group
+        if groups == channels == y.shape[-1] > 1:
+            packed = self.packed(w.data.reshape(channels, -1).T[None], bias)
+            arguments = (x, packed, y, _words(rows), _words(columns), channels, *self.epilogue(y, residual))
+            return [Task("channels_last:depthwise", images * rows.count, 4 * y.size, arguments)]
+
+        tasks, height, pitch = [], rows.length, columns.length * channels
+        if rows.before or rows.after or columns.before or columns.after:
+            height, line = height + rows.before + rows.after, pitch
+            pitch += (columns.before + columns.after) * channels
+            padded = self.scratch(FLOAT32, images * height * pitch)
+            arguments = (x, padded, rows.length, line, height, rows.before, columns.before * channels, pitch)
+            tasks.append(Task("channels_last:pad", images * height, padded.size, arguments))
+            x = padded
+
+        pixels = _grid(
+            (images, height * pitch), (rows.count, rows.stride * pitch), (columns.count, columns.stride * channels)
+        )
+        taps = [(rows.kernel, rows.dilation * pitch), (columns.kernel, columns.dilation * channels)]
+        length, filters = channels // groups, y.shape[-1] // groups
+        batches = np.arange(groups)[:, None] * [length, panel_count(filters), filters]
+        while taps and (taps[-1][1] == length or taps[-1][0] == 1):  # taps that lie side by side make one segment
+            length *= taps.pop()[0]
+        weights = w.data.reshape(groups, filters, channels // groups, -1).transpose(0, 3, 2, 1)
+        operands, starts = (x, self.packed(weights, bias), y), np.concatenate([pixels, pixels[:1].repeat(TILE_ROWS)])
+        layout: dict[str, Any] = {"batches": batches, "segments": _grid(*taps)}
+        return [*tasks, self.product(operands, starts, length, filters, pitch=y.shape[-1], residual=residual, **layout)]
+
+
+def _grid(*axes: tuple[int, int]) -> HostArray:
+    """The offsets of a grid's points, row-major, from each axis's count and step."""
+    offsets = np.zeros(1, np.int64)
+    for count, step in axes:
+        offsets = (offsets[:, None] + np.arange(count) * step).ravel()
+    return offsets
+
+
+@numba_kernel("_MaxPool")
+class MaxPool(NativeKernel):
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        [x], [y] = inputs, outputs
+        rows, columns = _two_axes(self.op.windows(x.shape[1:-1]))
+        if rows.dilation > rows.length or columns.dilation > columns.length:
+            raise Decline("a window could step over the whole input")
+        arguments = (x, y, _words(rows), _words(columns), x.shape[-1])
+        return [Task("channels_last:max_pool", x.shape[0] * rows.count, 2 * x.size, arguments)]
+
+
+@numba_kernel("_GlobalAveragePool")
+class GlobalAveragePool(NativeKernel):
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        [x], [y] = inputs, outputs
+        arguments = (x, y, math.prod(x.shape[1:-1]), x.shape[-1])
+        return [Task("channels_last:average", x.shape[0] * panel_count(x.shape[-1]), x.size, arguments)]

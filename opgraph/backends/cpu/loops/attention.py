@@ -1,0 +1,83 @@
+"""Softmax(Q K) V for one head at a time, with only six rows of scores ever in memory."""
+
+from __future__ import annotations
+
+from numba import float32
+
+from opgraph.backends.cpu.loops.epilogue import load_part, store_part
+from opgraph.backends.cpu.loops.matrix import TILE, pack_panel, tile, tile_rows
+from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
+from opgraph.backends.cpu.loops.normalization import exponentials
+from opgraph.backends.cpu.loops.rows import fill
+from opgraph.backends.cpu.native.simd import WIDE, Ptr, load_wide, local_floats, loop, store
+
+
+@loop
+def attend(
+    start: int,
+    stop: int,
+    worker: int,
+    q: Ptr,
+    k: Ptr,
+    v: Ptr,
+    mask: Ptr,
+    y: Ptr,
+    heads: Ptr,
+    query_starts: Ptr,
+    score_starts: Ptr,
+    queries: int,
+    block: int,
+    keys: int,
+    depth: int,
+    width: int,
+    k_depth_stride: int,
+    k_key_stride: int,
+    v_key_stride: int,
+    v_column_stride: int,
+    mask_pitch: int,
+    y_pitch: int,
+    has_mask: int,
+    nan_to_zero: int,
+    scale: float,
+    scratch: Ptr,
+    size: int,
+) -> int:
+    """A unit is a block of one head's queries. `heads` has each head's offset in q, k, v, the mask and y."""
+    sums, factors = local_floats(TILE), local_floats(TILE_ROWS)
+    blocks, pitch, key_panel, value_panel = -(-queries // block), score_starts[1], (depth + 1) * WIDE, (keys + 1) * WIDE
+    scores = scratch + worker * size
+    packed_keys = scores + TILE_ROWS * pitch
+    packed_values = packed_keys + -(-keys // WIDE) * key_panel
+    for unit in range(start, stop):
+        head, row = heads + 5 * (unit // blocks), unit % blocks * block
+        if unit == start or row == 0:
+            for key in range(0, keys, WIDE):
+                source, panel = k + (head[1] + key * k_key_stride), packed_keys + key // WIDE * key_panel
+                pack_panel(panel, source, depth, keys - key, k_depth_stride, k_key_stride)
+            for column in range(0, width, WIDE):
+                source, panel = v + (head[2] + column * v_column_stride), packed_values + column // WIDE * value_panel
+                pack_panel(panel, source, keys, width - column, v_key_stride, v_column_stride)
+        last = min(row + block, queries)
+        while row < last:
+            height = tile_rows(last - row)
+            for key in range(0, keys, WIDE):
+                panel = packed_keys + key // WIDE * key_panel
+                tile(sums, q + head[0], query_starts + row, score_starts, 1, depth, panel, panel, 0, height)
+                for i in range(height + height % 2):  # an odd tile's spare row must not hold stale subnormals
+                    logits = load_wide(sums, i * WIDE) * scale
+                    if has_mask and i < height:
+                        logits += load_part(mask, head[3] + (row + i) * mask_pitch + key, keys - key)
+                    store(scores, i * pitch + key, logits)
+            for i in range(height):
+                factors[i] = float32(1) / exponentials(scores + i * pitch, scores + i * pitch, keys)
+                if nan_to_zero and factors[i] != factors[i]:
+                    fill(scores + i * pitch, keys, 0)
+                    factors[i] = 1
+            for column in range(0, width, WIDE):
+                panel = packed_values + column // WIDE * value_panel
+                tile(sums, scores, score_starts, score_starts, 1, keys, panel, panel, 0, height)
+                for i in range(height):
+                    index = head[4] + (row + i) * y_pitch + column
+                    store_part(y, index, width - column, load_wide(sums, i * WIDE) * factors[i])
+            row += height
+    return 0

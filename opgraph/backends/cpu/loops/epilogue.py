@@ -1,0 +1,47 @@
+"""The last step of a matrix product or a convolution: the residual, the activation and the store."""
+
+from __future__ import annotations
+
+from opgraph.backends.cpu.loops.functions import clip, gelu, gelu_tanh, sigmoid
+from opgraph.backends.cpu.loops.matrix_words import GELU, GELU_TANH, HARDSWISH, SILU
+from opgraph.backends.cpu.native.simd import WIDE, Ptr, Vec, fma, inline, load_wide, load_wide_first, store, store_first
+
+
+@inline
+def load_part(source: Ptr, index: int, count: int) -> Vec:
+    return load_wide(source, index) if count >= WIDE else load_wide_first(source, index, count)
+
+
+@inline
+def store_part(target: Ptr, index: int, count: int, vector: Vec) -> None:
+    if count >= WIDE:
+        store(target, index, vector)
+    else:
+        store_first(target, index, count, vector)
+
+
+@inline
+def finish(
+    y: Ptr,
+    index: int,
+    count: int,
+    sums: Vec,
+    residual: Ptr,
+    has_residual: int,
+    activation: int,
+    low: float,
+    high: float,
+) -> None:
+    if has_residual:
+        sums += load_part(residual, index, count)
+    if not activation:
+        sums = clip(sums, low, high)
+    elif activation == GELU:
+        sums = gelu(sums)
+    elif activation == GELU_TANH:
+        sums = gelu_tanh(sums)
+    elif activation == SILU:
+        sums *= sigmoid(sums)
+    elif activation == HARDSWISH:
+        sums *= clip(fma(sums, 1 / 6, 0.5), 0.0, 1.0)
+    store_part(y, index, count, sums)

@@ -1,0 +1,55 @@
+"""Transposes, as many copies of a 2-D piece."""
+
+from __future__ import annotations
+
+from opgraph.backends.cpu.loops.rows import copy
+from opgraph.backends.cpu.native.simd import LANES, Ptr, inline, loop, transpose_square
+
+
+@inline
+def _offsets(axes: Ptr, count: int, piece: int) -> tuple[int, int]:
+    """`axes` has the size, the stride in x and the stride in y of each axis outside the piece, innermost first."""
+    source = target = 0
+    for axis in range(count):
+        piece, index = divmod(piece, axes[3 * axis])
+        source, target = source + index * axes[3 * axis + 1], target + index * axes[3 * axis + 2]
+    return source, target
+
+
+@loop
+def transpose(
+    start: int,
+    stop: int,
+    worker: int,
+    x: Ptr,
+    y: Ptr,
+    axes: Ptr,
+    count: int,
+    rows: int,
+    columns: int,
+    band: int,
+    x_pitch: int,
+    y_pitch: int,
+    keeps_rows: int,
+) -> int:
+    """A unit is a band of rows of one piece of x. Unless it `keeps_rows`, each row becomes a column of y."""
+    bands = -(-rows // band)
+    for unit in range(start, stop):
+        first = unit % bands * band
+        last = min(first + band, rows)
+        x_offset, y_offset = _offsets(axes, count, unit // bands)
+        source, target = x + x_offset, y + y_offset
+        if keeps_rows:
+            for i in range(first, last):
+                copy(target + i * y_pitch, source + i * x_pitch, columns)
+        elif last - first >= LANES and columns >= LANES:
+            for column in range(0, columns, LANES):
+                j = min(column, columns - LANES)
+                for row in range(first, last, LANES):
+                    i = min(row, last - LANES)
+                    transpose_square(target + (j * y_pitch + i), y_pitch, source + (i * x_pitch + j), x_pitch)
+        else:
+            for j in range(columns):
+                for i in range(first, last):
+                    target[j * y_pitch + i] = source[i * x_pitch + j]
+    return 0

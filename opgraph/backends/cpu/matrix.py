@@ -1,0 +1,143 @@
+"""Tuned matrix products. `loops/matrix.py` describes the method."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.backends.cpu.loops import matrix_words as words
+from opgraph.backends.cpu.native.host import host
+from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel, round_up
+from opgraph.backends.device import HostArray
+from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.dtypes import FLOAT32
+
+_BLOCK_FLOATS = 48 * 1024  # of the left side: they stay in the second-level cache while every panel passes
+_ACTIVATIONS = {"gelu": words.GELU, "gelu_tanh": words.GELU_TANH, "silu": words.SILU, "hardswish": words.HARDSWISH}
+ONE_SEGMENT = np.zeros(1, np.int64)
+_ONE_BATCH = np.zeros(3, np.int64)
+
+
+def panel_width() -> int:
+    return 2 * host().lanes
+
+
+def panel_count(columns: int) -> int:
+    return -(-columns // panel_width())
+
+
+def pack_weights(weights: HostArray, bias: HostArray | None) -> HostArray:
+    """From [groups, depth..., columns], with any strides."""
+    groups, *depth, columns = weights.shape
+    width = panel_width()
+    shape = (groups, panel_count(columns), math.prod(depth) + 1, width)
+    memory = np.zeros(math.prod(shape) + 16, np.float32)
+    packed = memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+    for panel, first in enumerate(range(0, columns, width)):
+        part = weights[..., first : first + width]
+        packed[:, panel, 1:, : part.shape[-1]] = part.reshape(groups, -1, part.shape[-1])
+        if bias is not None:
+            packed[:, panel, 0, : part.shape[-1]] = bias.reshape(groups, columns)[:, first : first + width]
+    return packed
+
+
+def row_starts(rows: int, pitch: int) -> HostArray:
+    """With the spare entries that a last tile reads."""
+    starts = np.arange(rows + words.TILE_ROWS) * pitch
+    starts[rows:] = 0
+    return starts
+
+
+def batch_offsets(shape: Sequence[int], own: Sequence[int], step: int) -> HostArray:
+    """Where each item of a batch of this shape starts, in an operand whose own batch broadcasts to it."""
+    return np.broadcast_to((np.arange(math.prod(own)) * step).reshape(own), shape).ravel()
+
+
+class Product(NativeKernel):
+    """A kernel that ends in a matrix product, with the operator's epilogue if it has one."""
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._packed: list[HostArray] = []  # filled by the first plan that needs it, and shared by all
+
+    def packed(self, weights: Any, bias: TensorInfo | None) -> HostArray:
+        if not self._packed:
+            self._packed.append(pack_weights(weights, bias and bias.data))
+        return self._packed[0]
+
+    def require_simple(self, inputs: Sequence[TensorInfo], y: TensorInfo, product: tuple[int, ...]) -> None:
+        """Only a run that breaks an assumption brings anything else."""
+        _, w, bias, residual = inputs
+        if y.shape != product or (residual and residual.shape != product):
+            raise Decline("the residual is broadcast")
+        if w.data is None or (bias and bias.data is None):
+            raise Decline("the weights are not constant")
+
+    def epilogue(self, y: TensorInfo, residual: TensorInfo | None) -> tuple[Any, ...]:
+        name = getattr(self.op, "activation", "none")
+        limits = (self.op.low, self.op.high) if name == "clip" else (-math.inf, math.inf)
+        return residual or y, residual is not None, _ACTIVATIONS.get(name, words.CLIP), *limits
+
+    def product(
+        self,
+        operands: tuple[TensorInfo, Any, TensorInfo],
+        starts: HostArray,
+        length: int,
+        columns: int,
+        *,
+        batches: HostArray = _ONE_BATCH,
+        segments: HostArray = ONE_SEGMENT,
+        pitch: int | None = None,
+        residual: TensorInfo | None = None,
+    ) -> Task:
+        a, _, y = operands
+        rows, count = starts.size - words.TILE_ROWS, batches.size // 3
+        footprint = max(min(segments.size * length, a.size // (rows * count)), 1)  # windows overlap
+        most = min(max(_BLOCK_FLOATS // footprint, 48), 192)
+        block = round_up(-(-rows // -(-rows // most)), words.TILE_ROWS)
+        layout = (batches, starts, segments, segments.size, length, rows, block, columns, pitch or columns)
+        cost = count * max(rows, 8) * columns * segments.size * length // 8
+        units = count * -(-rows // block) * panel_count(columns)
+        return Task("matrix:product", units, cost, (*operands, *layout, *self.epilogue(y, residual)))
+
+
+def _require_depth(depth: int) -> None:
+    if not depth:
+        raise Decline("there is nothing to sum")
+
+
+@numba_kernel("_Linear")
+class Linear(Product):
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (x, w, bias, residual), [y] = inputs, outputs
+        depth, columns = x.shape[-1], y.shape[-1]
+        _require_depth(depth)
+        self.require_simple(inputs, y, (*x.shape[:-1], w.shape[not self.op.transposed]))
+        assert w.data is not None
+        packed = self.packed((w.data.T if self.op.transposed else w.data)[None], bias)
+        return [self.product((x, packed, y), row_starts(x.size // depth, depth), depth, columns, residual=residual)]
+
+
+@numba_kernel("MatMul", dtypes=[FLOAT32])
+class MatMul(Product):
+    """Packs the right side on every run."""
+
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (a, b), [y] = inputs, outputs
+        if len(a.shape) < 2 or len(b.shape) < 2:
+            raise Decline("packing does not pay for a vector")
+        depth, columns = b.shape[-2:]
+        _require_depth(depth)
+        panels = b.size // (depth * columns) * panel_count(columns)
+        packed = self.scratch(FLOAT32, panels * (depth + 1) * panel_width())
+        rows, batch, batches = a.size // depth, y.shape[:-2], _ONE_BATCH
+        if b.size > depth * columns:
+            rows = a.shape[-2]
+            steps = ((a.shape[:-2], rows * depth), (b.shape[:-2], panel_count(columns)), (batch, rows * columns))
+            batches = np.stack([batch_offsets(batch, own, step) for own, step in steps], axis=1)
+        return [
+            Task("matrix:pack", panels, b.size, (b, packed, depth, columns)),
+            self.product((a, packed, y), row_starts(rows, depth), depth, columns, batches=batches),
+        ]

@@ -1,0 +1,34 @@
+"""Tuned Transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel, strides_of
+from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.dtypes import FLOAT32
+
+
+@numba_kernel("Transpose", dtypes=[FLOAT32])
+class Transpose(NativeKernel):
+    smallest = 1 << 14
+
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        [x], [y] = inputs, outputs
+        perm = range(len(x.shape))[::-1] if self.op.perm is None else self.op.perm
+        axes: list[tuple[int, int, int]] = []  # size, stride in x, stride in y; merged where both allow
+        for size, source, target in zip(y.shape, (strides_of(x.shape)[axis] for axis in perm), strides_of(y.shape)):
+            if size > 1:
+                merges = axes and axes[-1][1] == size * source
+                axes.append((axes.pop()[0] * size if merges else size, source, target))
+        if len(axes) < 2:
+            raise Decline("it is a plain copy")
+        keeps_rows = axes[-1][1] == 1
+        along = axes.pop(next(index for index, axis in enumerate(axes) if axis[1] == 1))
+        rows, x_pitch, row_step = axes.pop()
+        band = max(4096 // along[0], 32) // 32 * 32
+        outer = np.array(axes[::-1], np.int64)
+        layout = (outer, len(axes), rows, along[0], band, x_pitch, row_step if keeps_rows else along[2], keeps_rows)
+        return [Task("transpose:transpose", x.size // (rows * along[0]) * -(-rows // band), x.size, (x, y, *layout))]

@@ -1,0 +1,140 @@
+"""The Numba kernels of a network's layers, against the plain ones."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph import ops
+from opgraph.ops import tuned
+
+SIZES = [1, 2, 3, 5, 7, 8, 13, 16, 17, 33, 64, 70]
+ACTIVATIONS = ["none", "clip", "gelu", "gelu_tanh", "silu", "hardswish"]
+
+
+@pytest.fixture
+def rng():
+    return random.Random(0)
+
+
+def normal(rng, *shape, nan=0.0):
+    x = np.random.default_rng(rng.getrandbits(32)).standard_normal(shape, "float32")
+    if x.size and rng.random() < nan:
+        x.flat[rng.randrange(x.size)] = np.nan
+    return x
+
+
+def agree(op, *arrays, constants=()):
+    g = og.Graph()
+    feeds = {f"x{i}": x for i, x in enumerate(arrays) if x is not None and i not in constants}
+    g.output(y=op(*(g.input(f"x{i}", x.dtype, x.shape) if f"x{i}" in feeds else x for i, x in enumerate(arrays))))
+    expected = og.compile(g, tuned=False).run(feeds)["y"]
+    first, second = (og.compile(g, threads=n, kernels={op.op_name: "numba"}).run(feeds)["y"] for n in (1, 3))
+    where = f"{op} on {[None if x is None else x.shape for x in arrays]}"
+    np.testing.assert_array_equal(first, second, f"{where} depends on the thread count")
+    np.testing.assert_allclose(first, expected, 2e-5, 1e-5 * (1 + np.nanmax(abs(expected), initial=0)), err_msg=where)
+
+
+def epilogue(rng):
+    activation = rng.choice(ACTIVATIONS)
+    return {"activation": activation, **({"low": 0, "high": 6} if activation == "clip" else {})}
+
+
+def maybe(rng, array):
+    return array if rng.random() < 0.6 else None
+
+
+def test_linear(rng):
+    for _ in range(60):
+        rows, depth, columns = rng.choice([*SIZES, 200, 411]), rng.choice([*SIZES, 1500]), rng.choice(SIZES)
+        transposed = rng.random() < 0.5
+        w = normal(rng, *((columns, depth) if transposed else (depth, columns)))
+        operands = normal(rng, rows, depth, nan=0.3), w, maybe(rng, normal(rng, columns))
+        op = tuned.Linear(transposed=transposed, **epilogue(rng))
+        agree(op, *operands, maybe(rng, normal(rng, rows, columns)), constants=(1, 2))
+
+
+def test_matmul(rng):
+    for _ in range(40):
+        m, k, n = rng.choices(SIZES, k=3)
+        a, b = rng.choice([((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 3), (2, 3)), ((2,), (1, 1))])
+        agree(ops.MatMul(), normal(rng, *a, m, k, nan=0.3), normal(rng, *b, k, n))
+
+
+def window(rng, rank):
+    kernel = [rng.choice([1, 2, 3, 3, 5]) for _ in range(rank)]
+    attributes = {
+        "kernel_shape": kernel,
+        "strides": [rng.choice([1, 1, 2, 3]) for _ in kernel],
+        "dilations": [rng.choice([1, 1, 2]) for _ in kernel],
+        "pads": [rng.randrange(k) for k in kernel * 2],
+    }
+    return attributes, [rng.randint(9, 30) for _ in kernel]
+
+
+def test_convolution(rng):
+    for _ in range(80):
+        attributes, spatial = window(rng, rng.choice([1, 2, 2]))
+        size = rng.choice(SIZES)
+        group, inside, filters = rng.choice([(1, size, rng.choice(SIZES)), (size, 1, 1), (3, size, 5), (4, 1, 2)])
+        x = normal(rng, rng.randint(1, 2), *spatial, group * inside, nan=0.3)
+        w = normal(rng, group * filters, inside, *attributes["kernel_shape"])
+        op = tuned.ChannelsLastConv(group=group, **attributes, **epilogue(rng))
+        shape = og.Graph().apply(op, x, w).shape
+        agree(op, x, w, maybe(rng, normal(rng, group * filters)), maybe(rng, normal(rng, *shape)), constants=(1, 2))
+
+
+def test_pools(rng):
+    for _ in range(30):
+        attributes, spatial = window(rng, rng.choice([1, 2]))
+        x = normal(rng, 2, *spatial, rng.choice(SIZES), nan=0.5)
+        agree(tuned.ChannelsLastMaxPool(ceil_mode=rng.random() < 0.5, **attributes), x)
+        agree(tuned.ChannelsLastGlobalAveragePool(), x)
+
+
+def test_attention(rng):
+    for _ in range(50):
+        b, h, (s, t, d, e) = rng.randint(1, 2), rng.randint(1, 3), rng.choices(SIZES, k=4)
+        q_perm, v_perm, out_perm = rng.choices([(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], k=3)
+        k_perm = rng.choice([(0, 1, 2, 3), (0, 1, 3, 2), (0, 2, 3, 1)])
+        shapes = ((b, h, s, d), q_perm), ((b, h, d, t), k_perm), ((b, h, t, e), v_perm)
+        q, k, v = (normal(rng, *shape, nan=0.1).transpose(np.argsort(perm)) for shape, perm in shapes)
+        mask = normal(rng, *rng.choice([(t,), (s, t), (b, 1, 1, t), (b, h, s, t)]))
+        mask[mask < rng.choice([-9, 0, 2])] = -np.inf
+        perms = {"q_perm": q_perm, "k_perm": k_perm, "v_perm": v_perm, "out_perm": out_perm}
+        agree(tuned.ScaledAttention(scale=d**-0.5, nan_to_zero=rng.random() < 0.5, **perms), q, k, v, maybe(rng, mask))
+
+
+def test_softmax_and_the_normalisations(rng):
+    for length in [*SIZES, 5000]:
+        x, scale, bias = normal(rng, 9, length, nan=0.5) * 10 + 30, normal(rng, length), normal(rng, length)
+        agree(ops.LayerNormalization(), x, scale, maybe(rng, bias))
+        agree(ops.RMSNormalization(), x, scale)
+        x[1, 0], x[2], x[3, -1] = -np.inf, -np.inf, np.inf
+        agree(ops.Softmax(), x)
+
+
+def test_transpose(rng):
+    for _ in range(60):
+        shape = [rng.choice([*SIZES[1:], 150] if axis < 2 else SIZES[1:6]) for axis in range(rng.randint(2, 5))]
+        perm = rng.sample(range(len(shape)), len(shape))
+        if perm != sorted(perm):
+            agree(ops.Transpose(perm=perm), normal(rng, *rng.sample(shape, len(shape))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "exact"),
+    [
+        ("gelu", lambda x: x * math.erfc(-x / math.sqrt(2)) / 2),
+        ("gelu_tanh", lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2),
+        ("silu", lambda x: x / (1 + math.exp(-x))),
+    ],
+)
+def test_activations_are_accurate(activation, exact):
+    x = np.linspace(-40, 40, 20001, dtype="float32")[:, None]
+    g = og.Graph()
+    g.output(y=tuned.Linear(activation=activation)(g.input("x", "float32[N, 1]"), np.ones((1, 1), "float32")))
+    y = og.compile(g, kernels={"_Linear": "numba"}).run({"x": x})["y"]
+    np.testing.assert_allclose(y.ravel(), [exact(v) for v in x.ravel().tolist()], rtol=1e-6, atol=2e-7)
