@@ -89,6 +89,7 @@ _REWRITES: dict[str, Callable[[Call, Any], Tensor | None]] = {
     "Expm1": _expm1,
     "GatherND": _wide_indices,
     "LayerNormalization": _layer_normalization,
+    "LinearAttention": lambda call, op: None,  # inferring its definition on symbolic sizes can take minutes
     "Log1p": _log1p,
     "Range": lambda call, op: None,  # its definition rounds the length in float32
     "ScatterND": _wide_indices,
