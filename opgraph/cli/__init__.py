@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 
-from opgraph.cli import ops, spec
+from opgraph.cli import infer, ops, run, spec
 from opgraph.cli.importing import import_user_module
 from opgraph.errors import OpGraphError, printable
 
-_COMMANDS = {"ops": ops, "spec": spec}
+_COMMANDS = {"infer": infer, "run": run, "ops": ops, "spec": spec}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             help="first import this module or .py file, which registers your operators",
         )
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's names may be outside the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         for name in arguments.modules:
             import_user_module(name)
@@ -36,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except OpGraphError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except MemoryError as error:
+        print(f"error: out of memory. {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

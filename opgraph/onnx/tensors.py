@@ -84,7 +84,7 @@ class TensorReader:
         if offset < 0 or length < needed:
             raise ValueError(f"it needs {needed} bytes, but its external data is {length} bytes at offset {offset}")
         if location not in self._files:
-            self._files[location] = self._map(location)
+            self._files[location] = self.map_file(location)
         data = self._files[location]
         if offset + needed > len(data):
             raise ModelError(
@@ -92,7 +92,7 @@ class TensorReader:
             )
         return np.frombuffer(data, dtype, count, offset)
 
-    def _map(self, location: str) -> mmap.mmap | bytes:
+    def map_file(self, location: str) -> mmap.mmap | bytes:
         if self._model_path is None:
             raise ModelError(f"its external data is in the file {location!r}; load the model by its path to find that")
         folder = self._model_path.parent

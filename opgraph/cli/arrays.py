@@ -1,0 +1,41 @@
+"""Arrays in NumPy's files. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from opgraph import dtypes
+from opgraph.backends.device import HostArray
+from opgraph.errors import FeedError
+
+SUFFIXES = (".npy", ".npz")
+_MAGIC = (b"\x93NUMPY", b"PK")
+
+
+def read_arrays(path: str) -> HostArray | dict[str, HostArray]:
+    try:
+        with open(path, "rb") as file:
+            if not file.read(6).startswith(_MAGIC):
+                raise ValueError("it is not a .npy or .npz file")
+            file.seek(0)
+            found = np.load(file, allow_pickle=False)
+            return found if isinstance(found, np.ndarray) else {name: np.asarray(found[name]) for name in found.files}
+    except Exception as error:  # a damaged file fails in NumPy, zipfile, zlib or the tokenizer, each in its own way
+        raise FeedError(f"cannot read {path!r}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
+    """Not by `np.savez`, which takes some names for its own arguments. The format lacks bfloat16: it is widened."""
+    from opgraph.onnx.saving import write_atomically
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array.astype(np.float32) if array.dtype == dtypes.BFLOAT16 else array, allow_pickle=False)
+    write_atomically(path, [buffer.getbuffer()])
