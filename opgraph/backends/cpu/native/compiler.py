@@ -16,9 +16,9 @@ from opgraph.backends.cpu.native.numba_types import I32, I64, Pointer, llvm_stor
 Kind = str | int  # of an argument: "int", "float", a dtype's name for a pointer, or a constant to specialise on
 
 
-def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any) -> bytes:
+def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any, source: str = "") -> bytes:
     """Object code that defines `int64 symbol(int64* arguments, int64 start, int64 stop, int64 worker)`."""
-    function = pkgutil.resolve_name(name)
+    function = _generated(name, source) if source else pkgutil.resolve_name(name)
     parameters = (types.int64, types.int64, types.int64, *map(_numba_type, kinds))
     with global_compiler_lock:
         function.compile(types.int64(*parameters))
@@ -37,6 +37,13 @@ def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any) ->
             raise TypeError(f"{name} calls into Numba's runtime: {needed}")
         code: bytes = machine.emit_object(module)
     return code
+
+
+def _generated(name: str, source: str) -> Any:
+    """The loop that a kernel's own source defines. That source never holds text from a model."""
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(source, namespace)
+    return namespace[name.partition(":")[2]]
 
 
 def _numba_type(kind: Kind) -> Any:

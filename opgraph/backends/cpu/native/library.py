@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import itertools
 import os
+import sys
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +20,75 @@ from opgraph.backends.cpu.native.host import host
 
 _lock = threading.RLock()
 _addresses: dict[tuple[Any, ...], int] = {}
+_compiles = itertools.count(1)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def address_of(name: str, kinds: tuple[str | int, ...]) -> int:
-    """Where the loop "module:function" is, compiled for these kinds of argument. It serves all sizes."""
-    found = _addresses.get((name, kinds))
+def address_of(name: str, kinds: tuple[str | int, ...], source: str = "") -> int:
+    """Where the loop "module:function" is, compiled for these kinds of argument. It serves all sizes.
+
+    Generated `source` stands in for the module.
+    """
+    found = _addresses.get(key := (name, kinds, source))
     if found is None:
         with _lock:
-            found = _addresses[name, kinds] = _addresses.get((name, kinds)) or _load(name, kinds)
+            found = _addresses[key] = _addresses.get(key) or _load(*key)
     return found
 
 
-def _load(name: str, kinds: tuple[str | int, ...]) -> int:
+def _load(name: str, kinds: tuple[str | int, ...], source: str) -> int:
     import llvmlite.binding as llvm
 
-    symbol = "loop_" + hashlib.sha256(repr((name, kinds, _fingerprint())).encode()).hexdigest()[:32]
+    symbol = "loop_" + hashlib.sha256(repr((name, kinds, source, _fingerprint())).encode()).hexdigest()[:32]
 
-    def build(folder: Path) -> None:
-        from opgraph.backends.cpu.native.compiler import compile_loop
+    def compile() -> bytes:
+        with _progress(name.rpartition(".")[2]):
+            from opgraph.backends.cpu.native.compiler import compile_loop
 
-        (folder / "loop.o").write_bytes(compile_loop(name, kinds, symbol, _machine()))
+            return compile_loop(name, kinds, symbol, _machine(), source)
 
     engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data((cached_build([symbol], build) / "loop.o").read_bytes()))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(symbol, compile)))
     engine.finalize_object()
     address: int = engine.get_function_address(symbol)
     return address
+
+
+def _object_code(symbol: str, compile: Callable[[], bytes]) -> bytes:
+    """Damaged code would crash the process, so only bytes that match the digest beside them are ever returned."""
+
+    def digest(code: bytes) -> bytes:
+        return hashlib.sha256(symbol.encode() + code).digest()
+
+    def save(folder: Path, code: bytes) -> None:
+        (folder / "loop.o").write_bytes(code)
+        (folder / "loop.sha256").write_bytes(digest(code))
+
+    folder = cached_build([symbol], lambda folder: save(folder, compile()))
+    with contextlib.suppress(OSError):
+        code = (folder / "loop.o").read_bytes()
+        if digest(code) == (folder / "loop.sha256").read_bytes():
+            return code
+    code = compile()
+    with contextlib.suppress(OSError):  # a process that reads half of this repair compiles for itself
+        save(folder, code)
+    return code
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[None]:
+    """On a terminal, one line that is gone again afterwards."""
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    line = f"opgraph: compiling kernel {next(_compiles)}, for this and later runs: {name}"[:79]
+    if on_terminal:
+        print(line, end="", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        if on_terminal:
+            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
 
 
 @functools.cache
