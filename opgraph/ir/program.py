@@ -49,10 +49,11 @@ class Node:
     wanted: tuple[int, ...] = ()  # inputs whose values the rule asked for in vain
     is_settled: bool = True  # the formulas say all there is: the rule need not run again at resize
     body: Body | None = None
+    stands_for: tuple[str, ...] = ()  # the labels of the nodes that a pass joined into this one
 
     @property
     def label(self) -> str:
-        return f"{self.op.op_name} {self.name!r}"
+        return " + ".join(self.stands_for) or f"{self.op.op_name} {self.name!r}"
 
 
 @attrs.frozen(eq=False, repr=False)
