@@ -2,27 +2,9 @@
 
 import math
 import platform
-import statistics
-import time
 from pathlib import Path
 
-SETTLE = 0.03  # seconds for the previous contender's threads to stop spinning
-
-
-def race(contenders, rounds=7, seconds=0.05, settle=SETTLE):
-    """The median seconds a call, by name. Contenders take turns, each warming up again before it is timed."""
-    samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            time.sleep(settle)
-            call()
-            times, deadline = [], time.perf_counter() + seconds
-            while not times or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-            samples[name].append(statistics.median(times))
-    return {name: statistics.median(times) for name, times in samples.items()}
+from opgraph.cli.timing import race  # noqa: F401
 
 
 def geometric_mean(ratios):

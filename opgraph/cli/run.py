@@ -23,6 +23,12 @@ _VALUES_SHOWN = 6
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    add_repeated(parser, "--fetch", metavar="NAME", help="return this tensor, whichever it is, in place of the outputs")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="write the results")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_repeated(
         parser,
@@ -33,14 +39,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--random", action="store_true", help="make up the inputs that no file gives")
     parser.add_argument("--seed", type=int, default=0, help="of --random (default: 0)")
-    add_repeated(parser, "--fetch", metavar="NAME", help="return this tensor, whichever it is, in place of the outputs")
     parser.add_argument("--device", default="cpu", help="cpu (the default), gpu or gpu-emulated")
     parser.add_argument("--fallback", action="store_true", help="let a GPU run use CPU kernels")
     parser.add_argument("--threads", type=int, help="default: all the cores that the process may use")
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="write the results")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def first_run(
+    arguments: argparse.Namespace, fetch: list[str] | None = None
+) -> tuple[Executable, dict[str, HostArray], dict[str, HostArray]]:
+    """The executable and the feeds that `add_run_arguments` describe, and the results on the host."""
     types = [text for text in arguments.input if "=" in text and text.rstrip().endswith("]")]
     graph = open_model(arguments, types)[1].graph
     feeds = _read_feeds(graph.draft, [text for text in arguments.input if text not in types])
@@ -48,15 +55,17 @@ def run(arguments: argparse.Namespace) -> int:
     if missing and not feeds and not arguments.random:
         raise FeedError(f"the model needs {', '.join(map(repr, missing))}; give --input NAME=FILE.npy, or --random")
 
-    executable = compile(
-        graph, arguments.device, threads=arguments.threads, fallback=arguments.fallback, outputs=arguments.fetch or None
-    )
+    executable = compile(graph, arguments.device, threads=arguments.threads, fallback=arguments.fallback, outputs=fetch)
     if missing and arguments.random:
         feeds, answers = _run_at_random(executable, graph.draft, feeds, arguments.seed)
     else:
         answers = executable.run(feeds)
     device = find_device(arguments.device)
-    results = {name: device.download(device.adopt(result)) for name, result in answers.items()}
+    return executable, feeds, {name: device.download(device.adopt(result)) for name, result in answers.items()}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _, feeds, results = first_run(arguments, arguments.fetch or None)
     if arguments.output:
         write_arrays(arguments.output, results)
     print_sections({"Inputs": map(_row, feeds.items()), "Outputs": map(_row, results.items())})

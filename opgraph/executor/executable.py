@@ -23,6 +23,7 @@ from opgraph.executor.explain import explain
 from opgraph.executor.feeds import ordered_feeds
 from opgraph.executor.plan import Stage
 from opgraph.executor.planner import Blueprint, Planner
+from opgraph.executor.profile import Profile, Profiler
 from opgraph.executor.runner import Runner, Withdrawn
 from opgraph.infer.primitive import defines
 from opgraph.ir import Program
@@ -124,6 +125,11 @@ class Executable:
     def explain(self) -> str:
         """Which kernel ran each node in the latest run, which declined and why, and the copies between devices."""
         return explain(self._blueprint, self._latest)
+
+    def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
+        """The time of each launch, and the memory held, in the median of so many warm runs."""
+        profiler = Profiler(self._device, self._settings.threads)
+        return profiler.measure(functools.partial(self._execute, profiler), ordered_feeds(self._program, feeds), runs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self._program, self._settings)

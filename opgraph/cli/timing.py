@@ -1,0 +1,28 @@
+"""How `bench` and the benchmarks time their contenders."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+SETTLE = 0.03  # seconds for the previous contender's threads to stop spinning
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.05, settle: float = SETTLE
+) -> dict[str, float]:
+    """The median seconds a call, by name. Contenders take turns, each warming up again before it is timed."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(settle)
+            call()
+            times: list[float] = []
+            deadline = time.perf_counter() + seconds
+            while not times or time.perf_counter() < deadline:
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+            samples[name].append(statistics.median(times))
+    return {name: statistics.median(times) for name, times in samples.items()}
