@@ -1,0 +1,367 @@
+"""What each pass makes of a graph, and that tuned and plain runs agree."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph import ops
+from opgraph.backends.choice import Settings
+from opgraph.passes.pipeline import lower
+
+MODELS = sorted((Path(__file__).parent / "data/models").glob("*.onnx"))
+FIRST = (0, 3, 1, 2)
+
+
+class Net(og.Graph):
+    """A graph with seeded weights, and the patterns that exporters write."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+
+    def array(self, *shape):
+        return self.rng.standard_normal(shape).astype("float32")
+
+    def weights(self, *shape):
+        return self.constant(self.array(*shape) / np.float32(math.sqrt(max(shape, default=1))))
+
+    def conv(self, x, filters, size=3, group=1, **attributes):
+        w = self.constant(self.array(filters, x.shape[1] // group, *[size] * (len(x.shape) - 2)) / 8)
+        pads = [size // 2] * 2 * (len(x.shape) - 2)
+        return ops.Conv(pads=pads, group=group, **attributes)(x, w, self.weights(filters))
+
+    def batch_norm(self, x):
+        scale, bias, mean, root = (self.array(x.shape[1]) for _ in range(4))
+        return ops.BatchNormalization()(x, *map(self.constant, (scale, bias, mean, root**2 + 0.5)))
+
+    def layer_norm(self, x, axis=-1, power=2.0):
+        centred = x - ops.ReduceMean()(x, [axis])
+        y = centred / ops.Sqrt()(ops.ReduceMean()(ops.Pow()(centred, power), [axis]) + 0.01)
+        return y * self.weights(x.shape[-1]) + self.weights(x.shape[-1])
+
+    def rms_norm(self, x, one=1.0):
+        return self.weights(x.shape[-1]) * (x * (one / ops.Sqrt()(ops.ReduceMean()(x * x, [-1]) + 0.01)))
+
+    def attention(self, x, heads, mask=None, axis=-1, guard=False):
+        split = ops.Concat(axis=0)(ops.Shape(end=2)(x), [heads, x.shape[2] // heads])
+        q, k, v = (ops.Reshape(allowzero=True)(x @ self.weights(x.shape[2], x.shape[2]), split) for _ in range(3))
+        scores = (ops.Transpose(perm=(0, 2, 1, 3))(q) * 0.5) @ ops.Transpose(perm=(0, 2, 3, 1))(k) / 1.5
+        p = ops.Softmax(axis=axis)(scores if mask is None else mask + scores)
+        if guard:
+            p = ops.Where()(ops.IsNaN()(p), np.float32(0), p)
+        y = ops.Transpose(perm=(0, 2, 1, 3))(p @ ops.Transpose(perm=(0, 2, 1, 3))(v))
+        return ops.Reshape(allowzero=True)(y, ops.Shape()(x))
+
+    def lowered(self, **settings):
+        return lower(self.draft.program(), Settings(**settings))
+
+    def op_names(self, **settings):
+        """Of the nodes that are launched, with elementwise chains taken apart again."""
+        nodes = [node for node in self.lowered(**settings).nodes if not node.outputs[0].is_known]
+        return [label.split()[0] for node in nodes for label in node.stands_for or [node.label]]
+
+    def check(self, **shapes):
+        assert_runs_agree(self, {name: self.array(*shape) for name, shape in shapes.items()})
+
+
+def assert_runs_agree(graph, *all_feeds):
+    plain, tuned = og.compile(graph, tuned=False), og.compile(graph)
+    for feeds in all_feeds:
+        expected, actual = plain.run(feeds), tuned.run(feeds)
+        for name, wanted in expected.items():
+            assert (actual[name].dtype, actual[name].shape) == (wanted.dtype, wanted.shape), name
+            largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1))
+            np.testing.assert_allclose(actual[name], wanted, rtol=1e-4, atol=1e-4 * largest, err_msg=name)
+
+
+def net(*shape):
+    g = Net()
+    return g, g.input("x", "float32", shape)
+
+
+def gelu_tanh(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + ops.Tanh()(0.7978845608 * (x + cubic * ops.Pow()(x, 3.0))))
+
+
+SPELLINGS = [
+    ("Gelu", lambda x: x * (ops.Erf()(x / 1.4142135) + 1.0) * 0.5),
+    ("Gelu", lambda x: x * (0.5 * (1.0 + ops.Erf()(0.70710678 * x)))),
+    ("Gelu", lambda x: x / 2.0 + ops.Erf()(x / 1.4142135) * (x * 0.5)),
+    ("Gelu", gelu_tanh),
+    ("Gelu", lambda x: x * 0.5 * (ops.Tanh()(x * 0.7978845608 * (1.0 + 0.044715 * x * x)) + 1.0)),
+    ("Swish", lambda x: ops.Sigmoid()(x) * x),
+    ("HardSwish", lambda x: x * ops.HardSigmoid(alpha=1 / 6)(x)),
+    ("HardSwish", lambda x: x * ops.Clip()(x + 3.0, 0.0, 6.0) / 6.0),
+]
+NEAR_MISSES = [
+    lambda x: x * (ops.Erf()(x / 1.42) + 1.0) * 0.5,
+    lambda x: x * (ops.Erf()(x / 1.4142135) + 1.0) * 0.6,
+    lambda x: gelu_tanh(x, cubic=0.05),
+    lambda x: ops.Sigmoid()(x) * ops.Abs()(x),
+    lambda x: x * ops.HardSigmoid()(x),
+    lambda x: x * ops.Clip()(x + 3.0, 0.0, 5.0) / 6.0,
+    lambda x: x * ops.Clip()(x + 3.0, 0.0) / 6.0,
+]
+
+
+def test_no_ops_and_repeats_go_unless_the_graph_must_run_as_written():
+    g, x = net("N", 3)
+    same = ops.Reshape(allowzero=True)(ops.Dropout()(ops.Cast(to="float32")(ops.Identity()(x))), ops.Shape()(x))
+    twice = ops.Transpose()(ops.Transpose()(x))
+    g.output(y=ops.Exp()(same * 1.0) + ops.Exp()(x), z=twice, x=same)
+    assert g.op_names() == ["Exp", "Add"]
+    assert len(g.op_names(tuned=False)) == 10
+    g.check(x=(2, 3))
+
+
+def test_random_nodes_are_neither_merged_nor_folded():
+    g = Net()
+    zeros = g.constant(np.zeros(500, "float32"))
+    g.output(y=ops.RandomNormalLike()(zeros) - ops.RandomNormalLike()(zeros))
+    assert g.op_names().count("RandomNormalLike") == 2
+
+
+def test_constants_are_folded_while_they_stay_small():
+    g = Net()
+    w = g.weights(40, 50)
+    g.output(small=ops.Exp()(ops.Transpose()(w)), large=ops.Expand()(w, [1000, 40, 50]))
+    assert g.op_names() == ["Expand"]
+    g.check()
+
+
+def test_a_constant_that_fails_is_left_for_the_run():
+    g = Net()
+    g.output(y=g.constant(np.ones(5000, int)) / g.constant(np.arange(5000)))
+    executable = og.compile(g)
+    with pytest.raises(og.OpGraphError, match="Div"):
+        executable.run({})
+
+
+def test_a_removed_node_keeps_its_requirement():
+    g, x = net("N")
+    g.output(y=ops.Reshape()(x, [4]))
+    assert g.op_names() == []
+    with pytest.raises(og.OpGraphError, match="N"):
+        og.compile(g).run({"x": g.array(5)})
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+def test_activations_are_recognised(name, spell):
+    g, x = net("N", 5)
+    g.output(y=spell(x * x))
+    assert g.op_names() == ["Mul", name]
+    g.check(x=(3, 5))
+
+
+@pytest.mark.parametrize("spell", NEAR_MISSES)
+def test_what_only_looks_like_an_activation_stays(spell):
+    g, x = net("N", 5)
+    g.output(y=spell(x))
+    assert sorted(g.op_names()) == sorted(g.op_names(tuned=False))
+
+
+def test_norms_are_recognised_over_the_last_axes_only():
+    g, x = net("N", 6)
+    g.output(y=g.rms_norm(g.layer_norm(x)))
+    assert g.op_names() == ["LayerNormalization", "RMSNormalization"]
+    g.check(x=(3, 6))
+    g, x = net("N", 6)
+    g.output(a=g.layer_norm(x, axis=0), b=g.layer_norm(x, power=4.0), c=g.rms_norm(x, one=2.0))
+    assert not any("Normalization" in name for name in g.op_names())
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("length", [3, 70])
+def test_a_transformer_layer(guard, length):
+    g, x = net("B", "S", 32)
+    mask = g.input("mask", "float32", ("B", 1, 1, "S"))
+    x = g.layer_norm(g.attention(x, 4, mask, guard=guard) @ g.weights(32, 32) + g.weights(32) + x)
+    g.output(y=g.layer_norm(x + gelu_tanh(g.weights(48) + x @ g.weights(32, 48)) @ g.weights(48, 32)))
+    launched = [name for name in g.op_names() if name != "Reshape"]
+    norm = "LayerNormalization"
+    assert launched == [*["_Linear"] * 3, "_Attention", "_Linear", norm, "_Linear", "_Linear", norm]
+    hidden = g.array(2, 1, 1, length)
+    hidden[0], hidden[1, ..., 0] = -np.inf, -np.inf
+    assert_runs_agree(g, {"x": g.array(2, length, 32), "mask": hidden})
+
+
+def test_gemm_loses_its_reshapes_and_weights_are_not_copied():
+    g, x = net("B", "S", 8)
+    w, tied = g.weights(8, 8), g.weights(700, 8)
+    flat = ops.Gemm(transB=True, beta=0.5)(ops.Reshape()(x, [-1, 8]), w, g.weights(1, 8))
+    y = ops.Relu()(ops.Reshape(allowzero=True)(flat, ops.Shape()(x)) + x)
+    g.output(y=y @ ops.Transpose()(tied))
+    first, second = g.lowered().nodes
+    assert (first.op.activation, first.op.transposed, second.op.transposed) == ("clip", True, True)
+    assert np.shares_memory(second.inputs[1].data, g.draft.tensor(tied.name).data)
+    g.check(x=(2, 3, 8))
+
+
+def test_a_value_that_is_also_an_output_ends_the_epilogue():
+    g, x = net("N", 8)
+    biased = x @ g.weights(8, 8) + g.weights(8)
+    g.output(biased=biased, y=ops.Relu()(biased))
+    assert g.op_names() == ["_Linear", "Relu"]
+
+
+def test_the_channels_stay_last_from_the_first_conv_to_the_classifier():
+    g, x = net("N", 3, "H", "W")
+    x = ops.MaxPoolND(kernel_shape=(2, 2))(ops.Relu()(g.batch_norm(g.conv(x, 8))))
+    x = ops.Clip()(g.conv(x, 8, group=8) + g.weights(8, 1, 1) + x, 0.0, 6.0)
+    x = ops.Concat(axis=1)(x, x * ops.Sigmoid()(g.conv(ops.GlobalAveragePool()(x), 8, size=1)))
+    g.output(y=ops.ReduceMean(keepdims=False)(x, [2, 3]) @ g.weights(16, 5))
+    pool = "_GlobalAveragePool"
+    gate = [pool, "_Conv", "Sigmoid", "Mul", "Concat"]
+    assert g.op_names() == ["Transpose", "_Conv", "_MaxPool", "_Conv", *gate, pool, "Squeeze", "_Linear"]
+    g.check(x=(2, 3, 7, 5))
+
+
+def test_a_tiny_conv_keeps_its_layout_but_takes_the_batch_norm():
+    g, x = net(1, 2, 5, 5)
+    g.output(y=g.batch_norm(g.conv(x, 3)))
+    assert g.op_names() == ["Conv"]
+    g.check(x=(1, 2, 5, 5))
+
+
+def test_a_transpose_of_unit_axes_is_a_view():
+    g, x = net("N", 1, 1, "C")
+    g.output(y=ops.Transpose(perm=FIRST)(x))
+    assert g.op_names() == ["Squeeze", "Unsqueeze"]
+    g.check(x=(2, 1, 1, 3))
+    g, x = net("N", 1, 1, 3)
+    g.output(y=ops.Flatten()(ops.Transpose(perm=FIRST)(x)))
+    assert g.op_names() == ["Reshape"]
+    g.check(x=(0, 1, 1, 3))
+
+
+def test_the_kernels_that_a_user_chose_or_wrote_still_run():
+    g, x = net("N", 8)
+    g.output(y=ops.Relu()(x @ g.weights(8, 8)), z=x * ops.Sigmoid()(x))
+    assert g.op_names(kernels={"MatMul": "array", "Swish": "array"}) == ["MatMul", "Relu", "Sigmoid", "Mul"]
+
+    @og.register_kernel("Relu")
+    def leaky(xp, op, x):
+        return xp.maximum(x, x / 2)
+
+    assert g.op_names() == ["_Linear", "Relu", "Swish"]
+    assert og.compile(g).run({"x": g.array(4, 8)})["y"].min() < 0
+
+
+def test_a_run_that_breaks_an_assumption_is_still_right():
+    """With M = 0 the Reshape copies a size of x, so that the shape of y, and what is read from it, are not as said."""
+    g, x = net(1, "K", 4)
+    other = g.input("other", "float32", ("M", 1, 1))
+    y = ops.Reshape()(x, ops.Concat(axis=0)(ops.Shape(end=1)(other), [-1, 4]))
+    size = ops.Cast(to="float32")(ops.Shape(end=1)(y))
+    g.output(y=ops.Relu()(y @ g.weights(4, 4) + y) * size, broadcast=y @ g.weights(4, 4) + (y + other))
+    assert g.assumptions
+    assert sum(node.op.op_name == "_Linear" and node.inputs[3] is not None for node in g.lowered().nodes) == 2
+    for length in (2, 0):
+        g.check(x=(1, 6, 4), other=(length, 1, 1))
+
+
+def test_a_residual_broadcasts_when_the_formulas_fail():
+    x, w, residual = np.ones((1, 64), "float32"), np.ones((64, 64), "float32"), np.ones((90, 64), "float32")
+    g = og.Graph()
+    g.output(y=g.apply("_Linear", g.input("x", "float32", (1, 64)), g.constant(w), None, g.constant(residual)))
+    np.testing.assert_array_equal(og.compile(g).run({"x": x})["y"], x @ w + residual)
+
+
+def test_a_deep_graph_needs_no_recursion():
+    g, x = net("N", 2)
+    for _ in range(1500):
+        x = ops.Identity()(x) + x
+    g.output(y=ops.Shape()(x))
+    assert g.lowered().nodes == ()
+
+
+def test_internal_operators_are_not_listed():
+    assert og.registry.lookup("_Linear")
+    assert not [name for name in og.registry.names() if name.startswith("_")]
+
+
+def activation(pick, x):
+    plain = [ops.Relu(), ops.Tanh(), ops.Identity(), lambda x: ops.Clip()(x, -0.5, 1.0)]
+    return pick.choice([*(spell for _, spell in SPELLINGS), *NEAR_MISSES, *plain * 2])(x)
+
+
+def sequence_step(g, pick, x, earlier):
+    width = x.shape[-1]
+
+    def gemm():
+        op = ops.Gemm(alpha=pick.choice([1.0, 0.5]), beta=pick.choice([0.0, 1.0, 2.0]), transB=pick.random() < 0.5)
+        y = op(ops.Reshape()(x, [-1, width]), g.weights(width, width), g.weights(*pick.choice([(), (width,)])))
+        return ops.Reshape(allowzero=pick.random() < 0.7)(y, ops.Shape()(x))
+
+    def attention():
+        mask = pick.choice([None, ops.Unsqueeze()(ops.ReduceMean(keepdims=False)(x, [-1]), [1, 2])])
+        return g.attention(x, 3, mask, axis=pick.choice([-1, 3, 1]), guard=pick.random() < 0.5)
+
+    return pick.choice(
+        [
+            lambda: x @ g.weights(width, width),
+            lambda: activation(pick, x @ g.weights(width, width) + g.weights(width) + earlier),
+            lambda: x + g.weights(*pick.choice([(), (1, 1, width), (1,)])),
+            lambda: x + pick.choice([earlier, ops.ReduceMean()(earlier, [-1])]),
+            lambda: activation(pick, x),
+            lambda: g.layer_norm(x, power=pick.choice([2.0, 2.0, 4.0])),
+            lambda: g.rms_norm(x, one=pick.choice([1.0, 1.0, 2.0])),
+            gemm,
+            attention,
+        ]
+    )()
+
+
+def image_step(g, pick, x, earlier):
+    channels, axes = x.shape[1], len(x.shape) - 2
+    return pick.choice(
+        [
+            lambda: g.conv(x, channels, size=pick.choice([1, 3]), group=pick.choice([1, 3, channels])),
+            lambda: activation(pick, g.batch_norm(g.conv(x, channels)) + earlier),
+            lambda: g.conv(ops.Concat(axis=pick.choice([1, -1 - axes]))(x, earlier), channels, size=1),
+            lambda: x * ops.Sigmoid()(g.conv(ops.GlobalAveragePool()(x), channels, size=1)),
+            lambda: x - ops.ReduceMean()(x, pick.choice([[1], list(range(2, 2 + axes))])),
+            lambda: x + g.weights(*pick.choice([(), (1,), (channels, *[1] * axes)])),
+            lambda: ops.PRelu()(x, g.weights(channels, *[1] * axes)),
+            lambda: ops.MaxPoolND(kernel_shape=[3] * axes, pads=[1] * 2 * axes)(x),
+            lambda: ops.Softmax(axis=1)(x),
+            lambda: g.batch_norm(x),
+            lambda: activation(pick, x),
+        ]
+    )()
+
+
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))])
+def test_tuned_and_plain_runs_agree_on_random_graphs(seed):
+    g, pick = Net(seed), random.Random(seed)
+    width = pick.choice([6, 21, 33])
+    step, declared, shapes = [
+        (sequence_step, ("B", "S", width), [(1, 1, width), (2, 5, width), (0, 3, width), (7, 101, width)]),
+        (image_step, ("N", width, "H", "W"), [(1, width, 1, 2), (0, width, 3, 3), (2, width, 19, 23)]),
+        (sequence_step, (3, 231, width), [(3, 231, width)]),
+        (image_step, ("N", width, "L"), [(2, width, 5), (3, width, 257)]),
+    ][seed % 4]
+    values = [g.input("x", "float32", declared)]
+    for _ in range(pick.randint(3, 8)):
+        values.append(step(g, pick, values[-1], pick.choice(values)))
+    inner = [node.outputs[0].name for node in g.draft.nodes if node.outputs[0].type.dtype == "float32"]
+    g.output(y=values[-1])
+    g.draft.outputs.update((name, g.draft.tensor(name)) for name in pick.sample(inner, pick.randint(0, 2)))
+    arrays = [g.array(*shape) for shape in (*shapes, shapes[-1])]
+    arrays[-1].flat[pick.randrange(arrays[-1].size)] = np.nan
+    assert_runs_agree(g, *({"x": x} for x in arrays))
+
+
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+def test_tuned_and_plain_runs_agree_on_exported_models(path):
+    g, spec, rng = og.load(path), json.loads(path.with_suffix(".json").read_text()), np.random.default_rng(0)
+    sizes, feeds = og.dims.Binding(spec["bindings"][0]), {}
+    for tensor in g.draft.program().inputs:
+        shape, limits = sizes.shape(tensor.type.shape), spec.get("int_inputs", {}).get(tensor.name)
+        feeds[tensor.name] = (rng.integers(*limits, shape) if limits else rng.random(shape)).astype(tensor.type.dtype)
+    assert_runs_agree(g, feeds)
