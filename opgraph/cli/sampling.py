@@ -81,7 +81,7 @@ def random_feed(tensor: Tensor, sizes: Mapping[str, int], rng: np.random.Generat
     shape = Binding(sizes).shape(tensor.type.shape)
     if math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
         raise FeedError(f"the input {tensor.name!r} is too large to make up, at {list(shape)}")
-    is_setting = len(shape) <= 1 and tensor.type.is_static and math.prod(shape) <= _LARGEST_SETTING
+    is_setting = len(shape) <= 1 and math.prod(shape) <= _LARGEST_SETTING
     if dtype in dtypes.FLOATS:
         return np.asarray(rng.uniform(0.5, 1, shape) if is_setting else rng.uniform(-1, 1, shape)).astype(dtype)
     if is_setting or "mask" in tensor.name.lower():
