@@ -14,6 +14,10 @@ class RegistryError(OpGraphError):
     """An operator or kernel is unknown, is registered twice, or is declared wrongly."""
 
 
+class UnknownNameError(RegistryError, AttributeError):
+    """`og.ops` has no such operator."""
+
+
 class GraphError(OpGraphError):
     """A graph is put together wrongly: a repeated name, a value of another graph, a malformed type."""
 

@@ -47,7 +47,7 @@ def names() -> list[str]:
 
 def lookup(name: str) -> OpRecord:
     """An operator's inferer class and kernels."""
-    record = _records.get(name)
+    record = _records.get(name) if isinstance(name, str) else None
     if record is None:
         raise RegistryError(f"unknown operator {name!r}{suggest(name, names())}")
     return record

@@ -1,11 +1,16 @@
 """The layers, and what importing costs."""
 
 import ast
+import importlib.util
+import os
 import pathlib
+import shutil
 import subprocess
 import sys
 
 import pytest
+
+from opgraph.testing.comparing import default_devices
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "opgraph"
 LAYERS = "errors dtypes dims ir registry infer builder ops backends passes executor autodiff onnx testing cli".split()  # noqa: SIM905
@@ -39,3 +44,9 @@ opgraph.ops.ArgMaxWithValue(axis=1)(numpy.eye(3))
 print(sorted({"numba", "llvmlite", "onnx", "rich", "cupy", "pytest"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.skipif(not os.environ.get("OPGRAPH_NEED_EMULATOR"), reason="elsewhere, the GPU checks may be skipped")
+def test_the_gpu_checks_run_in_ci():
+    assert default_devices() == ["cpu", "gpu-emulated"]
+    assert importlib.util.find_spec("cupy") and shutil.which("g++")

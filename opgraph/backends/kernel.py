@@ -52,6 +52,14 @@ class TensorInfo:
         return math.prod(self.shape)
 
 
+class JoinableCall:
+    """What `bind` returns when neighbouring launches can go in one call."""
+
+    def absorb(self, later: object) -> bool:
+        """Take on the next launch's work, if this can."""
+        raise NotImplementedError
+
+
 class KernelMod:
     """A kernel with state. An optional input that was left out is None in every phase."""
 

@@ -74,7 +74,7 @@ class Graph:
 
     def apply(
         self,
-        op: str | Primitive,
+        op: str | Primitive | type[Primitive],
         /,
         *inputs: Any,
         name: str | None = None,
@@ -89,9 +89,13 @@ class Graph:
         try:
             if isinstance(op, str):
                 op = registry.lookup(op).inferer(**attributes)
+            elif isinstance(op, type) and issubclass(op, Primitive):
+                op = op(**attributes)
             elif not isinstance(op, Primitive) or attributes:
                 raise GraphError(f"apply takes an operator's name and attributes, or an operator alone; got {op!r}")
             assert isinstance(op, Primitive)
+            if not isinstance(outputs, int | None):
+                raise GraphError(f"outputs is how many are wanted, not {outputs!r}")
             tensors = self._operands(op, inputs)
         except OpGraphError as error:
             raise type(error)(f"{error}\n  at {origin}" if origin else error) from error.__cause__

@@ -32,6 +32,8 @@ def literal_array(op: Primitive, index: int, given: Sequence[DType | None], lite
     if not op.signature.inputs:
         raise InferenceError(f"{op.op_name} takes no inputs")
     try:
+        if isinstance(literal, list | tuple) and any(getattr(item, "ndim", 0) for item in literal):
+            raise GraphError("got a list of arrays; unpack it with * for several inputs, or stack it for one")
         array = plain_array(literal)
         natural = array.dtype if array.size or not isinstance(literal, list | tuple) else dtypes.INT64
         return exactly(array, literal_dtype(op, index, given, natural))

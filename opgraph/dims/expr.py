@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 import numpy as np
 
 from opgraph.dims.interning import Interned
-from opgraph.errors import UndecidedError
+from opgraph.errors import InferenceError, UndecidedError
 
 if TYPE_CHECKING:
     from opgraph.dims.condition import Truth
@@ -37,6 +37,8 @@ def _operator(apply: Callable[[Size, Size], Any]) -> Callable[[Expr, Size], Any]
     def method(self: Expr, other: Size) -> Any:
         if isinstance(other, Expr):
             return apply(self, other)
+        if isinstance(other, float | np.floating):
+            raise InferenceError(f"the size {self} is a whole number, and takes no arithmetic with the float {other}")
         return apply(self, int(other)) if isinstance(other, int | np.integer) else NotImplemented
 
     return method
@@ -100,6 +102,11 @@ class Expr(Interned):
 
     def __neg__(self) -> Size:
         return multiply(self, -1)
+
+    def __truediv__(self, other: object) -> Any:
+        if isinstance(other, int | float | Expr):
+            raise InferenceError(f"the size {self} is a whole number; divide it with //, or with og.dims.ceil_div")
+        return NotImplemented
 
     def __abs__(self) -> Size:
         return extrema.maximum(self, -self)

@@ -73,3 +73,17 @@ def _spread(kind: str, size: Size) -> list[Size]:
 
 def _sorted_once(sizes: Iterable[Size]) -> list[Size]:
     return sorted(dict.fromkeys(sizes), key=key_of)
+
+
+def without_opposites(size: Size) -> Size:
+    """min(a, b) + max(a, b) is a + b. It comes of cutting an axis in two and joining the parts, as a roll does."""
+    if isinstance(size, Expr) and len(size.terms) > 1:
+        pairs = {
+            (atom.kind, frozenset(map(key_of, atom.args)), k): atom
+            for atom, k in lone_atoms(size)
+            if len(atom.args) == 2
+        }
+        for (kind, args, k), least in pairs.items():
+            if kind == "min" and (most := pairs.get(("max", args, k))):
+                size = size + k * (sum(least.args) - of_atom(least) - of_atom(most))
+    return size

@@ -12,11 +12,13 @@ from opgraph.dims.binding import Binding
 from opgraph.dims.condition import Comparison, Condition, Junction, Truth, map_sizes, negate, parts_of
 from opgraph.dims.division import exact_quotients
 from opgraph.dims.expr import Atom, Expr, Size, apply_kind, lone_atoms, of_atom, rebuild, symbol
-from opgraph.dims.extrema import without_redundant
+from opgraph.dims.extrema import without_opposites, without_redundant
 from opgraph.dims.prover import contradictory
 
 _MAX_FACTS_IN_A_PROOF = 12
 _MANY_SYMBOLS = 4
+_LONG_FORMULA = 24  # in weight
+_STEPS = (9, 40, 130, 500, 1100, 5000, 70_000)  # above a symbol's least value, to reach each piece of a long formula
 
 
 class Facts:
@@ -75,7 +77,7 @@ class Facts:
             return size
         simpler = self._simplified.get(size)
         if simpler is None:
-            simpler = exact_quotients(rebuild(size, self._simplify_atom), self._divisors)
+            simpler = exact_quotients(without_opposites(rebuild(size, self._simplify_atom)), self._divisors)
             self._simplified[size] = simpler
         return simpler
 
@@ -114,14 +116,17 @@ class Facts:
     def _has_counterexample(self, goal: Condition, facts: list[Condition]) -> bool:
         """Tries sizes that are all alike but for one. That settles most hopeless goals, whose search is longest."""
         names = goal.symbols.union(*(fact.symbols for fact in facts))
-        if len(names) < _MANY_SYMBOLS:
+        is_long = any(isinstance(c, Comparison) and c.size.weight >= _LONG_FORMULA for c in (goal, *facts))
+        if len(names) < _MANY_SYMBOLS and not is_long:
             return False
         ranges = [(of_atom(atom), limits) for atom, limits in self._ranges.items() if atom.symbols <= names]
         options = {}  # for each symbol, its nearest values to 0, to 1, and to a larger size
         for name in names:
             low, high = self.bounds(symbol(name))
             options[name] = [int(min(max(size, low), high)) for size in (0, 1, low + 2 if high == math.inf else high)]
-        for (usual, other), odd in itertools.product([(1, 2), (2, 1), (1, 0), (0, 1)], (None, *goal.symbols)):
+            options[name] += [int(min(low + step, high)) for step in _STEPS if is_long]
+        pairs = [(1, 2), (2, 1), (1, 0), (0, 1), *((3 + index, 1) for index in range(len(_STEPS) * is_long))]
+        for (usual, other), odd in itertools.product(pairs, (None, *goal.symbols)):
             sizes = Binding({name: options[name][other if name == odd else usual] for name in names})
             with contextlib.suppress(ZeroDivisionError):
                 allowed = all(low <= sizes.size(size) <= high for size, (low, high) in ranges)

@@ -59,6 +59,8 @@ def compile(
         raise GraphError("the graph has no outputs; name some with g.output(y=value)")
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise GraphError(f"threads must be an int of at least 1, not {threads!r}")
+    if not isinstance(kernels, Mapping | None):
+        raise GraphError(f"kernels maps operators to kernels, as in {{'MaxPool': 'array'}}; got {kernels!r}")
     settings = Settings(device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}))
     _check_forced(settings)
     return Executable(program, settings)
@@ -75,7 +77,8 @@ def _check_forced(settings: Settings) -> None:
         names = [kernel.name for kind in sorted(kinds) for kernel in record.kernels.get(kind, ())]
         names += [FORMULA.name] * defines(record.inferer, "expand")
         if name not in names:
-            raise KernelError(f"{op} has no kernel {name!r} on {settings.device}{suggest(name, names)} It has {names}")
+            hint = suggest(name, names) or f"; it has {', '.join(names) or 'none'}"
+            raise KernelError(f"{op} has no kernel {name!r} on {settings.device}{hint}")
 
 
 def _subgraph(settings: Settings, program: Program) -> Runnable:
@@ -112,6 +115,8 @@ class Executable:
 
     def call(self, feeds: Sequence[Any]) -> list[Array]:
         """`run`, from one array for each input to one for each output."""
+        if len(feeds) != len(self._input_names):
+            raise FeedError(f"call takes an array for each of the inputs {self._input_names}, but got {len(feeds)}")
         try:
             runner = self._idle.pop()
         except IndexError:

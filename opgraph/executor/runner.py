@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 
 from opgraph.backends.choice import failure
 from opgraph.backends.device import Array, Device, Stream
-from opgraph.backends.kernel import Decline, PendingOutput, WrongResult
+from opgraph.backends.kernel import Decline, JoinableCall, PendingOutput, WrongResult
 from opgraph.dtypes import UINT8
+from opgraph.errors import KernelError
 from opgraph.executor.plan import Buffer, Memory, Stage, Step
 
 _Call = Callable[[], object]
+_Bound = tuple[list[_Call], list[Step]]  # each call, and the step that it begins with
 
 
 class Withdrawn(Exception):
@@ -25,18 +27,16 @@ class Runner:
         self.loose: dict[Memory, Array] = {}  # the arrays of the run in progress
         self._streams = {device: self.stream}
         self._arenas: dict[Device, Array] = {}
-        self._calls: weakref.WeakKeyDictionary[Stage, list[_Call]] = weakref.WeakKeyDictionary()
+        self._calls: weakref.WeakKeyDictionary[Stage, _Bound] = weakref.WeakKeyDictionary()
 
     def launch(self, stage: Stage) -> None:
-        calls = self._calls.get(stage)
-        if calls is None:
-            calls = self._bind(stage)
+        calls, steps = self._calls.get(stage) or self._bind(stage)
         remaining = iter(calls)
         try:
             for call in remaining:
                 call()
         except Exception as error:
-            raise _blame(stage.steps[len(calls) - operator.length_hint(remaining) - 1], error) from error
+            raise _blame(steps[len(calls) - operator.length_hint(remaining) - 1], error) from error
 
     def array(self, buffer: Buffer) -> Array:
         memory = buffer.memory
@@ -48,20 +48,27 @@ class Runner:
             return memory.device.carve(self._arenas[memory.device], memory.offset, buffer.shape, buffer.dtype)
         return array.reshape(buffer.shape) if buffer.is_view else array
 
-    def _bind(self, stage: Stage) -> list[_Call]:
+    def _bind(self, stage: Stage) -> _Bound:
         for device, size in stage.arenas.items():
             if device not in self._arenas or self._arenas[device].size < size:
                 self._calls.clear()  # they hold the old arena
                 self._arenas.pop(device, None)
-                self._arenas[device] = device.empty((size,), UINT8)
-        calls = []
+                try:
+                    self._arenas[device] = device.empty((size,), UINT8)
+                except (MemoryError, ValueError) as error:
+                    raise KernelError(f"cannot allocate {size:,} bytes on {device.name} for these shapes") from error
+        calls: list[_Call] = []
+        steps = []
         for step in stage.steps:
             try:
-                calls.append(self._bind_step(step))
+                call = self._bind_step(step)
             except Exception as error:
                 raise _blame(step, error) from error
-        self._calls[stage] = calls
-        return calls
+            if not (calls and isinstance(calls[-1], JoinableCall) and calls[-1].absorb(call)):
+                calls.append(call)
+                steps.append(step)
+        self._calls[stage] = calls, steps
+        return calls, steps
 
     def _bind_step(self, step: Step) -> _Call:
         kernel = step.chosen.kernel

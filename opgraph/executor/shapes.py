@@ -83,7 +83,9 @@ class Shapes:
     def settle(self, node: Node, shapes: Sequence[Dims]) -> None:
         """Record the real shapes of a node's outputs, bind the sizes that it owns, and check what waited for them."""
         self._solve(dict(zip(node.outputs, shapes)))
-        if any(name not in self._binding.values for name in node.unknowns):
+        claims = [pair for tensor, shape in zip(node.outputs, shapes) for pair in zip(tensor.type.shape or (), shape)]
+        bound = all(name in self._binding.values for name in node.unknowns)
+        if not (bound and all(self._binding.covers(claim[0]) and self._holds(claim) for claim in claims)):
             self.formulas_hold = False
         if node.unknowns:
             self._check()

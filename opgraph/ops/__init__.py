@@ -1,5 +1,9 @@
 """The built-in operators: attributes and rules, a module per family. Their kernels are in `backends`."""
 
+import typing as _typing
+
+from opgraph import errors as _errors
+from opgraph import registry as _registry
 from opgraph.ops.activations import *  # noqa: F403
 from opgraph.ops.argmax import *  # noqa: F403
 from opgraph.ops.arithmetic import *  # noqa: F403
@@ -35,3 +39,8 @@ from opgraph.ops.slicing import *  # noqa: F403
 from opgraph.ops.softmax import *  # noqa: F403
 from opgraph.ops.suppression import *  # noqa: F403
 from opgraph.ops.unique import *  # noqa: F403
+
+if not _typing.TYPE_CHECKING:  # a type checker would take any name for an operator
+
+    def __getattr__(name):
+        raise _errors.UnknownNameError(f"ops has no operator {name!r}{_errors.suggest(name, _registry.names())}")

@@ -127,8 +127,8 @@ class _ArgmaxPool(_Pool2d):
             raise InferenceError(f"argmax_type must be int32 or int64, not {self.argmax_type}")
 
     def windows(self, lengths: Sequence[Any]) -> list[Window]:
-        axes = zip(lengths, self.kernel_size, self.strides or self.kernel_size, self.dilation, self.pads, self.pads)
-        return [Window.padded(*axis, self.ceil_mode) for axis in axes]
+        axes = zip(lengths, self.kernel_size, self.strides or self.kernel_size, self.dilation)
+        return [Window.padded(*axis, pad, pad, self.ceil_mode) for axis, pad in zip(axes, self.pads)]
 
 
 @register_op("MaxPoolWithArgmaxV2")
@@ -196,7 +196,16 @@ class AveragePool(_OnnxPool):
     count_include_pad: Flag = False
 
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
-        return self.pooled(ctx, x, real_cells=not self.count_include_pad)
+        shape = self.pooled(ctx, x, real_cells=not self.count_include_pad)
+        # PyTorch and onnxruntime leave a last window's overhang out of the divisor, and ONNX's evaluator counts it.
+        # Exported models mean the former. None is dilated, so for a dilated window there is no telling.
+        if self.count_include_pad and self.ceil_mode:
+            for w in (w for w in self.windows(x.shape[2:]) if w.dilation > 1):
+                fits = (w.count - 1) * w.stride + w.span <= w.before + w.length + w.after
+                ctx.require(
+                    fits, "with count_include_pad, the divisor of a dilated window past the padding is undefined"
+                )
+        return shape
 
 
 @register_op("LpPool")

@@ -19,5 +19,5 @@ def test_node_case(case, device, request):
 
 @pytest.mark.parametrize(("name", "op"), refused_cases().items())
 def test_is_refused_by_name(name, op):
-    with pytest.raises(og.UnsupportedError, match=op):
+    with pytest.raises((og.UnsupportedError, og.InferenceError), match=op):
         og.onnx.Backend.prepare(our_cases()[name].model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,30 +17,34 @@ from opgraph.dtypes import INT64
 from opgraph.errors import KernelError
 from opgraph.infer.subgraphs import replay
 from opgraph.ir import Program
+from opgraph.ir.types import ShapeLike
 
 
 class _Subgraph:
-    """Compiles a graph when it first runs, since one that never runs may be invalid; once for each set of ranks.
+    """Compiles a graph when it first runs, since one that never runs may be invalid.
 
+    Most bodies see one set of shapes, and are compiled for just those. Any others share one compile for their ranks.
     `constants` has, for each input of the graph, its value if that never changes.
     """
 
     def __init__(self, graph: Graph, constants: Sequence[Array | None], compile: Callable[[Program], Runnable]) -> None:
         self._program, self._constants, self._compile = graph.draft.program(), constants, compile
         self._fed = [index for index, constant in enumerate(constants) if constant is None]
-        self._compiled: dict[tuple[int, ...], Runnable] = {}
+        self._compiled: dict[tuple[ShapeLike, ...], Runnable] = {}
 
     def __call__(self, *arrays: Array) -> list[Array]:
         feeds = [arrays[index] for index in self._fed]
-        ranks = tuple([feed.ndim for feed in feeds])
-        if ranks not in self._compiled:
-            self._compiled[ranks] = self._compile(self._for_ranks_of(arrays))
-        return self._compiled[ranks](feeds)
+        shapes = tuple([feed.shape for feed in feeds])
+        if self._compiled and shapes not in self._compiled:
+            shapes = tuple([(None,) * feed.ndim for feed in feeds])
+        if shapes not in self._compiled:
+            self._compiled[shapes] = self._compile(self._for(arrays, iter(shapes)))
+        return self._compiled[shapes](feeds)
 
-    def _for_ranks_of(self, arrays: Sequence[Array]) -> Program:
+    def _for(self, arrays: Sequence[Array], shapes: Iterator[ShapeLike]) -> Program:
         draft = Draft()
         inputs = [
-            draft.add_input(formal.name, x.dtype, [None] * x.ndim) if constant is None else draft.add_constant(constant)
+            draft.add_input(formal.name, x.dtype, next(shapes)) if constant is None else draft.add_constant(constant)
             for formal, x, constant in zip(self._program.inputs, arrays, self._constants)
         ]
         body = replay(draft.knowledge, self._program, inputs)

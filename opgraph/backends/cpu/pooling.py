@@ -33,10 +33,9 @@ def _notes(window: Window, counts_cells: bool) -> HostArray:
     """For each window along an axis: how many real cells it has, or where the first is."""
     starts = np.arange(window.count) * window.stride - window.before
     skipped = np.maximum(-(starts // window.dilation), 0)
-    if counts_cells:
-        reached: HostArray = np.minimum((window.length - 1 - starts) // window.dilation + 1, window.kernel)
-        return reached - skipped
-    return np.minimum(starts + skipped * window.dilation, window.length - 1)
+    reached = np.minimum((window.length - 1 - starts) // window.dilation + 1, window.kernel)
+    first = np.minimum(starts + skipped * window.dilation, window.length - 1)
+    return np.asarray(reached - skipped if counts_cells else first)
 
 
 def _staging(rows: Window, columns: Window, counts_cells: bool) -> _Staging:

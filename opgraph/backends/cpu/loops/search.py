@@ -67,7 +67,7 @@ def search(x: Ptr, count: int, largest: int, last_nan: int) -> int:
         if _beats(value, best, largest):
             best, start, size = value, first, length
     if not has_nan:
-        return start + _position(x + start, size, best)
+        return start + int(_position(x + start, size, best))
     best, start = x[0], 0
     for i in range(1, count):
         value = x[i]

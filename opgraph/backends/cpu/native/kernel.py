@@ -16,7 +16,7 @@ from opgraph.backends.cpu.native.layout import HEADER
 from opgraph.backends.cpu.native.library import address_of
 from opgraph.backends.cpu.native.pool import MAX_THREADS, run_tasks
 from opgraph.backends.device import Array, Stream
-from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
+from opgraph.backends.kernel import Decline, JoinableCall, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
 from opgraph.dtypes import FLOAT16, DType, DTypeLike
 from opgraph.errors import KernelError
@@ -30,7 +30,9 @@ _CHUNKS_PER_THREAD = 8
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 
-def numba_kernel(*ops: str, dtypes: Sequence[DTypeLike] | None = None) -> Callable[[_Kernel], _Kernel]:
+def numba_kernel(
+    *ops: str, dtypes: Sequence[DTypeLike | Sequence[DTypeLike]] | None = None
+) -> Callable[[_Kernel], _Kernel]:
     return register_kernel(ops, device="cpu", dtypes=dtypes, priority=TUNED, name="numba")
 
 
@@ -102,10 +104,10 @@ class NativeKernel(KernelMod):
         return self.prepare(inputs, workspace, outputs)
 
     def prepare(self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array]) -> NativeCall:
-        arrays, words = (*inputs, *workspace, *outputs), self._words[:]
+        arrays, words = [*inputs, *workspace, *outputs], self._words[:]
         for word, place in self._holes:
             words[word] = arrays[place].ctypes.data
-        return NativeCall(words, self._tasks, self.workers if self._parallel else 1, arrays)
+        return NativeCall(words, self._tasks[:], self.workers if self._parallel else 1, arrays)
 
     def _encode(self, task: Task, places: dict[int, int]) -> None:
         kinds: list[str | int] = []
@@ -125,13 +127,23 @@ class NativeKernel(KernelMod):
 
 
 @attrs.define(eq=False)
-class NativeCall:
+class NativeCall(JoinableCall):
     """Tasks whose addresses are all filled in."""
 
     words: array.array[int]
-    tasks: Sequence[Task]
+    tasks: list[Task]
     threads: int
-    arrays: object  # kept alive, since the words point into them
+    arrays: list[Array]  # kept alive, since the words point into them
+
+    def absorb(self, later: object) -> bool:
+        """A task that can fail stays by itself, so that its node gets the blame."""
+        if not isinstance(later, NativeCall) or any(task.fault for task in (*self.tasks[-1:], *later.tasks)):
+            return False
+        self.words += later.words
+        self.tasks += later.tasks
+        self.arrays += later.arrays
+        self.threads = max(self.threads, later.threads)
+        return True
 
     def __call__(self) -> None:
         if failed := run_tasks(self.words.buffer_info()[0], len(self.tasks), self.threads):
