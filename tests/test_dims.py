@@ -189,3 +189,26 @@ def test_a_goal_with_a_plain_counterexample_needs_no_search(monkeypatch):
     assert facts.proves(dims.maximum(a, b, c, d) >= a)
     monkeypatch.setattr("opgraph.dims.facts.contradictory", None)
     assert not facts.proves(dims.broadcast(a, b) == dims.broadcast(c, d))
+
+
+@pytest.mark.parametrize(
+    ("text", "simpler"),
+    [
+        ("min(N, 3) + max(N, 3) - 3", "N"),
+        ("H - 2*min(N, M) - 2*max(M, N)", "H - 2*M - 2*N"),
+        ("min(N, M) - max(N, M)", None),
+        ("min(N, M) + 2*max(N, M)", None),
+        ("min(N, M) + max(N, H)", None),
+        ("min(N, M, H) + max(N, M, H)", None),
+    ],
+)
+def test_a_minimum_and_its_maximum_add_up(text, simpler):
+    assert dims.same(Facts().simplify(parse_size(text)), parse_size(simpler or text))
+
+
+def test_a_long_false_goal_is_dropped_without_a_search(monkeypatch):
+    """As from a Conformer's slice of its table of positions, where each such search took a large part of a second."""
+    monkeypatch.setattr("opgraph.dims.facts.contradictory", lambda *arguments: pytest.fail("it searched"))
+    window = "min(N//10 + 65, 2*(N//10), 257)"
+    length = f"max(127*N + 130, 127*N + {window}, {window} + 83820) - 127*max(N, 659) - 130"
+    assert not Facts().proves(parse_condition(f"({length})*(N//10) == 2*(N//10)*(N//10) - N//10"))
