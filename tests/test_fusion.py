@@ -103,8 +103,11 @@ def test_broadcasts_at_any_size(others, device, kernel):
             assert_agrees(g, executable, feeds)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_graphs_agree(seed):
+@pytest.mark.parametrize(
+    ("kernel", "seed"),
+    [("array", seed) for seed in range(40)] + [pytest.param("numba", s, marks=pytest.mark.slow) for s in range(6)],
+)
+def test_random_graphs_agree(kernel, seed):
     rng, g = np.random.default_rng(seed), og.Graph()
     shapes = {"x": ("N", "M"), "row": ("M",), "column": ("N", 1)}
     values = [g.input(name, "float32", shape) for name, shape in shapes.items()]
@@ -113,10 +116,10 @@ def test_random_graphs_agree(seed):
         name = rng.choice(["Add", "Sub", "Mul", "Max", "Relu", "Tanh", "Gelu", "Sin"])
         values.append(g.apply(name, x, y) if name in ("Add", "Sub", "Mul", "Max") else g.apply(name, x))
     g.output(last=values[-1], middle=values[int(rng.integers(3, 30))])
-    executable = forced(g, "cpu", "array")
-    for n, m in [(3, 5), (1, 4), (0, 2)]:
+    executable = forced(g, "cpu", kernel)
+    for n, m in [(3, 5), (1, 4), (0, 2), (131, 77)]:
         feeds = {"x": sample(rng, (n, m)), "row": sample(rng, m), "column": sample(rng, (n, 1))}
-        assert_agrees(g, executable, feeds, tolerance=0)
+        assert_agrees(g, executable, feeds, tolerance=0 if kernel == "array" else 1e-4)
 
 
 def test_collapsed_axes_address_what_numpy_broadcasts():
