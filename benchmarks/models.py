@@ -1,0 +1,181 @@
+"""Whole models in float32, beside onnxruntime with all its optimisations and PyTorch eager.
+
+    python benchmarks/models.py [NAME ...] [--threads 2 1]
+
+A name picks the rows whose titles contain it, as in `minilm`, `resnet`, `start` or `memory`. Memory needs Linux.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import zoo
+from onnx import helper, numpy_helper
+from timing import onnx_model, onnxruntime_session, processor, race
+
+import opgraph as og
+from opgraph.backends.cpu.native import library
+
+TOLERANCE = 1e-4
+PROMPT, DECODED = 64, 40  # more tokens than an executable keeps plans for, so that each call meets a new shape
+
+module = functools.lru_cache(maxsize=1)(zoo.module)
+
+
+def engines(model, eager, threads):
+    """Functions from feeds to a list of arrays."""
+    executable, session = og.compile(og.load(model), threads=threads), onnxruntime_session(model, threads)
+
+    @torch.inference_mode()
+    def pytorch(feeds):
+        return [y.numpy() for y in eager(*map(torch.from_numpy, feeds.values()))]
+
+    torch.set_num_threads(threads)
+    return {
+        "opgraph": lambda feeds: list(executable.run(feeds).values()),
+        "onnxruntime": functools.partial(session.run, None),
+        "PyTorch": pytorch,
+    }
+
+
+def speed(contenders, target, per=1, rounds=7):
+    expected = contenders["onnxruntime"]()
+    for name in ("opgraph", "PyTorch"):
+        for result, wanted in zip(contenders[name](), expected, strict=True):
+            assert result.shape == wanted.shape, f"{name} gave the shape {result.shape}, not {wanted.shape}"
+            error = np.linalg.norm((result - wanted).astype("float64")) / np.linalg.norm(wanted.astype("float64"))
+            assert error <= TOLERANCE, f"{name} differs from onnxruntime by {error:.1e}"
+    seconds = race(contenders, rounds, seconds=0.3)
+    ratio = seconds["onnxruntime"] / seconds["opgraph"]
+    return *(f"{s / per * 1e3:.2f} ms" for s in seconds.values()), f"{ratio:.2f}x", f"{target}x", ratio >= target
+
+
+def forward(name, feeds, target, threads):
+    runs = engines(zoo.onnx_file(name), module(name), threads)
+    return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()}, target)
+
+
+def decoding(threads):
+    first = zoo.decoding_feeds(PROMPT)
+
+    def decode(run):
+        feeds = first
+        for position in range(PROMPT + 1, PROMPT + DECODED + 1):
+            logits, *cache = run(feeds)
+            feeds = dict(zip(first, [np.array([[7 * position]]), np.array([[position]]), *cache]))
+        return [logits, *cache]
+
+    runs = engines(zoo.onnx_file("gpt2"), module("gpt2"), threads)
+    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, 0.9, DECODED, rounds=3)
+
+
+def chain(threads):
+    rng = np.random.default_rng(0)
+    feeds = {name: rng.standard_normal(1 << 24, "float32") for name in "xy"}
+    steps = ["Mul x y a", "Add a half b", "Relu b c", "Sub c x d", "Tanh d e", "Mul e y f", "Abs f g", "Add g x z"]
+    nodes = [helper.make_node(op, inputs, [output]) for op, *inputs, output in map(str.split, steps)]
+    model = onnx_model(nodes, feeds, ["z"], [numpy_helper.from_array(np.array(0.5, "float32"), "half")])
+    runs = engines(model, lambda x, y: [(((x * y + 0.5).relu() - x).tanh() * y).abs() + x], threads)
+    return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()}, 2)
+
+
+def new_length(threads):
+    """What the first run at a length takes beyond the runs after it."""
+    runs, extras = engines(zoo.onnx_file("minilm"), module("minilm"), threads), {}
+    for engine, run in runs.items():
+        run(zoo.token_feeds(1, 128))
+        loops, extras[engine] = len(library._addresses), []
+        for length in range(17, 60, 3):
+            feeds = zoo.token_feeds(1, length)
+            first, *later = (elapsed(run, feeds) for _ in range(6))
+            extras[engine].append(first - statistics.median(later))
+        if engine == "opgraph":
+            compiles = len(library._addresses) - loops
+    medians = [statistics.median(seconds) * 1e3 for seconds in extras.values()]
+    met = not compiles and medians[0] <= 3
+    return *(f"{ms:+.2f} ms" for ms in medians), f"{compiles} compiles", "+3 ms, no compile", met
+
+
+def elapsed(run, feeds):
+    start = time.perf_counter()
+    run(feeds)
+    return time.perf_counter() - start
+
+
+def process(engine, name, feeds, threads, cold=False):
+    """The seconds from its start to its first result, and its peak memory in MB."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(file := Path(folder, "feeds.npz"), **feeds)
+        script = Path(__file__).with_name("first_run.py")
+        command = [sys.executable, script, engine, zoo.onnx_file(name), file, str(threads)]
+        environment = os.environ | ({"OPGRAPH_CACHE_DIR": folder} if cold else {})
+        start = time.time()
+        first, peak = map(float, subprocess.check_output(command, env=environment).split())
+    return first - start, peak / 1e6
+
+
+def warm_processes(name, feeds, threads, rounds):
+    """The medians of `process` for opgraph and onnxruntime, after a round that fills the caches."""
+    samples = [[process(e, name, feeds, threads) for e in ("opgraph", "onnxruntime")] for _ in range(1 + rounds)]
+    return np.median(samples[1:], axis=0).T
+
+
+def warm_start(threads):
+    ours, theirs = warm_processes("minilm", zoo.token_feeds(1, 128), threads, rounds=3)[0]
+    return f"{ours:.2f} s", f"{theirs:.2f} s", "", f"{ours / theirs:.1f}x as long", "6x as long", ours <= 6 * theirs
+
+
+def cold_start(threads):
+    seconds, _ = process("opgraph", "minilm", zoo.token_feeds(1, 128), threads, cold=True)
+    return f"{seconds:.1f} s", "", "", "", "20 s", seconds <= 20
+
+
+def memory(name, feeds, threads):
+    ours, theirs = warm_processes(name, feeds, threads, rounds=1)[1]
+    return f"{ours:.0f} MB", f"{theirs:.0f} MB", "", f"{ours - theirs:+.0f} MB", "+200 MB", ours <= theirs + 200
+
+
+ROWS = {
+    **{
+        f"MiniLM {batch}x{length}": functools.partial(forward, "minilm", zoo.token_feeds(batch, length), 1.1)
+        for batch, length in [(1, 16), (1, 128), (8, 128)]
+    },
+    "MiniLM at a new length": new_length,
+    "ResNet-50": functools.partial(forward, "resnet50", zoo.image_feeds(), 1.0),
+    "MobileNetV2": functools.partial(forward, "mobilenetv2", zoo.image_feeds(), 0.9),
+    "GPT-2, a token with a growing cache": decoding,
+    "Chain of 8 ops on 16M elements": chain,
+    "MiniLM, start to first result, warm cache": warm_start,
+    "MiniLM, start to first result, empty cache": cold_start,
+    "Peak memory, MiniLM 8x128": functools.partial(memory, "minilm", zoo.token_feeds(8, 128)),
+    "Peak memory, ResNet-50": functools.partial(memory, "resnet50", zoo.image_feeds()),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=[""], metavar="NAME")
+    parser.add_argument("--threads", type=int, nargs="+", default=[2, 1])
+    arguments = parser.parse_args()
+    titles = [title for title in ROWS if any(name.lower() in title.lower() for name in arguments.names)]
+    if not titles:
+        parser.error(f"no row matches; the rows are: {'; '.join(ROWS)}")
+    print(f"{processor()}\n")
+    print("| Work | Threads | opgraph | onnxruntime | PyTorch | Against onnxruntime | Target | Met |")
+    print("| --- |" + " ---: |" * 6 + " --- |")
+    for title in titles:
+        for threads in arguments.threads:
+            *cells, met = ROWS[title](threads)
+            print(f"| {title} | {threads} | {' | '.join(cells)} | {'yes' if met else 'no'} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
