@@ -63,3 +63,12 @@ def test_mel_weight_matrix(filters, length, rate, low):
 def test_range_counts_inexact_floats_alike(start):
     for count in range(1, 12):
         assert_as_onnxruntime("Range", *np.array([start, start + count * 0.1, 0.1], "float32"))
+
+
+def test_stft_keeps_the_faint_bins_of_a_steady_signal():
+    """Kokoro divides one part of each bin by the other, so a bin that cancels to 0 turns its whole waveform to NaN."""
+    window = np.hanning(21)[:20].astype("float32")
+    levels = np.linspace(0.01, 1, 50, dtype="float32")
+    spectra = og.ops.STFT()(np.repeat(levels[:, None, None], 20, axis=1), np.array(5), window)
+    exact = levels[:, None] * np.fft.rfft(window.astype("float64")).real
+    np.testing.assert_allclose(spectra[:, 0, :, 0], exact, rtol=1e-4, atol=1e-13)

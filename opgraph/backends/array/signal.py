@@ -41,10 +41,12 @@ def stft(
     samples = signal.shape[1]
     length = window.size if window is not None else samples if frame_length is None else frame_length.item()
     starts = xp.arange(0, samples - length + 1, step.item())
-    frames = xp.take(signal if signal.ndim == 2 else _joined(xp, signal), starts[:, None] + xp.arange(length), axis=1)
+    # In float32, the faint bins of a steady signal cancel to 0, and a model that takes their phase gets 0/0.
+    wide = signal.astype(FLOAT64)
+    frames = xp.take(wide if wide.ndim == 2 else _joined(xp, wide), starts[:, None] + xp.arange(length), axis=1)
     if window is not None:
         frames *= window
-    transform = xp.fft.rfft if op.onesided and frames.dtype == signal.dtype else xp.fft.fft
+    transform = xp.fft.rfft if op.onesided and frames.dtype == FLOAT64 else xp.fft.fft
     return _parts(xp, transform(frames)[..., : length // 2 + 1 if op.onesided else length], signal.dtype)
 
 
