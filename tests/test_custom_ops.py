@@ -254,3 +254,16 @@ def test_a_size_that_could_be_negative_becomes_a_requirement():
 def test_wrong_declarations(act, message):
     with pytest.raises(og.RegistryError, match=message):
         act()
+
+
+def test_a_repeated_question_gets_its_own_answer_when_values_or_facts_differ():
+    @og.register_op("Take")
+    class Take(og.Primitive):
+        def infer_shape(self, ctx, x, count):
+            return (og.dims.minimum(x.shape[0], int(ctx.values(count)[0])),)
+
+    g = og.Graph()
+    x = g.input("x", "float32[N]")
+    assert [str(Take()(x, count).type) for count in (2.0, 3.0, 2.0)] == [f"float32[min(N, {n})]" for n in (2, 3, 2)]
+    g.require("N >= 2")
+    assert str(Take()(x, 2.0).type) == "float32[2]"

@@ -16,7 +16,7 @@ from opgraph.infer import Primitive
 from opgraph.infer.attributes import frozen_array
 from opgraph.infer.engine import infer_node
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Node, Program, Tensor, TensorType
+from opgraph.ir import Node, Program, Shape, Tensor, TensorType
 from opgraph.ir.types import ShapeLike, read_shape
 
 
@@ -34,6 +34,7 @@ class Draft:
         self.reserved: set[str] = set()  # names that `unused_name` must leave for later
         self.stated_at: dict[Truth, int] = {}  # how many nodes came before each requirement of the user's
         self._prefix = prefix
+        self._shapes: set[Shape] = set()  # whose sizes are in `sources`
         self._counts: dict[str, int] = {}
         self._twins = Twins()
 
@@ -97,9 +98,8 @@ class Draft:
         origin: str = "",
     ) -> Node:
         """`outputs` is how many are wanted, or their names; an empty name gets a generated one."""
-        names = outputs if isinstance(outputs, Sequence) else ()
+        count, names = (outputs, ()) if outputs is None or isinstance(outputs, int) else (len(outputs), outputs)
         mark = self.knowledge.mark()
-        count = len(outputs) if isinstance(outputs, Sequence) else outputs
         call = op, inputs, name or self.unused_name(op.op_name), count, origin
         node = self._twins.repeat(*call) or infer_node(self.knowledge, *call)
         for tensor, given in zip(node.outputs, names):
@@ -130,9 +130,11 @@ class Draft:
     def adopt(self, tensor: Tensor) -> Tensor:
         """Make a tensor, and its sizes, available to later nodes."""
         self.tensors[tensor.name] = tensor
-        for axis, size in enumerate(tensor.type.shape or ()):
-            if isinstance(size, Expr) and size not in self.sources:
-                self.sources[size] = tensor, axis
+        if (shape := tensor.type.shape) and shape not in self._shapes:
+            self._shapes.add(shape)
+            for axis, size in enumerate(shape):
+                if isinstance(size, Expr):
+                    self.sources.setdefault(size, (tensor, axis))
         return tensor
 
     def _check_name(self, name: str) -> None:

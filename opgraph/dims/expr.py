@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 Kind: TypeAlias = Literal["symbol", "floordiv", "min", "max", "broadcast"]
 Monomial: TypeAlias = tuple["Atom", ...]  # sorted, with an atom once for each power; () is the constant term
 
+_RESULTS_KEPT = 1024  # for each of the operators: the layers of a model repeat the same arithmetic
 _by_key = operator.attrgetter("key")
 
 
@@ -34,8 +36,10 @@ class Atom(Interned):
 
 
 def _operator(apply: Callable[[Size, Size], Any]) -> Callable[[Expr, Size], Any]:
+    apply = functools.lru_cache(_RESULTS_KEPT)(apply)
+
     def method(self: Expr, other: Size) -> Any:
-        if isinstance(other, Expr):
+        if type(other) is int or type(other) is Expr:
             return apply(self, other)
         if isinstance(other, float | np.floating):
             raise InferenceError(f"the size {self} is a whole number, and takes no arithmetic with the float {other}")

@@ -16,7 +16,6 @@ from opgraph.dims.extrema import without_opposites, without_redundant
 from opgraph.dims.prover import contradictory
 
 _MAX_FACTS_IN_A_PROOF = 12
-_MANY_SYMBOLS = 4
 _LONG_FORMULA = 24  # in weight
 _STEPS = (9, 40, 130, 500, 1100, 5000, 70_000)  # above a symbol's least value, to reach each piece of a long formula
 
@@ -117,20 +116,16 @@ class Facts:
         """Tries sizes that are all alike but for one. That settles most hopeless goals, whose search is longest."""
         names = goal.symbols.union(*(fact.symbols for fact in facts))
         is_long = any(isinstance(c, Comparison) and c.size.weight >= _LONG_FORMULA for c in (goal, *facts))
-        if len(names) < _MANY_SYMBOLS and not is_long:
-            return False
-        ranges = [(of_atom(atom), limits) for atom, limits in self._ranges.items() if atom.symbols <= names]
         options = {}  # for each symbol, its nearest values to 0, to 1, and to a larger size
         for name in names:
             low, high = self.bounds(symbol(name))
             options[name] = [int(min(max(size, low), high)) for size in (0, 1, low + 2 if high == math.inf else high)]
             options[name] += [int(min(low + step, high)) for step in _STEPS if is_long]
         pairs = [(1, 2), (2, 1), (1, 0), (0, 1), *((3 + index, 1) for index in range(len(_STEPS) * is_long))]
-        for (usual, other), odd in itertools.product(pairs, (None, *goal.symbols)):
+        for (usual, other), odd in itertools.product(pairs, (None, *sorted(goal.symbols))):
             sizes = Binding({name: options[name][other if name == odd else usual] for name in names})
             with contextlib.suppress(ZeroDivisionError):
-                allowed = all(low <= sizes.size(size) <= high for size, (low, high) in ranges)
-                if allowed and not sizes.holds(goal) and all(map(sizes.holds, facts)):
+                if not sizes.holds(goal) and all(map(sizes.holds, facts)):
                     return True
         return False
 

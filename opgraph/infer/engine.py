@@ -14,7 +14,7 @@ from opgraph.dtypes import DType
 from opgraph.errors import GraphError, InferenceError, OpGraphError, RegistryError, UndecidedError
 from opgraph.infer import hooks
 from opgraph.infer.context import Context
-from opgraph.infer.folding import fill_in_values
+from opgraph.infer.folding import fill_in_values, small_shape
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.operand import Operand, RankUnknown
 from opgraph.infer.primitive import Primitive, defines
@@ -31,6 +31,9 @@ def infer_node(
     origin: str = "",
 ) -> Node:
     """The node `op(*inputs)`, with its outputs typed. If it is refused, `knowledge` is left as it was."""
+    question = knowledge.memo.question(op, inputs, outputs)
+    if earlier := knowledge.memo.recall(question, inputs):
+        return _repeated(earlier, inputs, name, origin)
     if "signature" not in vars(type(op)):
         raise RegistryError(f"{type(op).__name__} is not registered; decorate it with @og.register_op(name)")
     mark = knowledge.mark()
@@ -38,12 +41,24 @@ def infer_node(
     try:
         operands = op.signature.bind(inputs)
         op.signature.check_dtypes(operands)
-        node = Node(name, op, tuple([operand and operand.tensor for operand in operands]), (), origin)
+        node = Node(name, op, (*inputs, *[None] * (len(operands) - len(inputs))), (), origin)
         _infer_outputs(Context(knowledge, name, outputs), node, operands)
     except Exception as error:
         knowledge.rewind(mark)
         raise _located(error, f"{op.op_name} {name!r}", operands, origin) from _cause(error)
+    if node.is_settled and node.body is None and not op.infers_tensors:
+        is_small = all(small_shape(output.type) is not None for output in node.outputs)
+        knowledge.memo.keep(question, inputs, node, is_small or any(x and x.was_opened for x in operands))
     return node
+
+
+def _repeated(node: Node, inputs: Sequence[Tensor | None], name: str, origin: str) -> Node:
+    outputs = []
+    for index, t in enumerate(node.outputs):
+        outputs.append(
+            Tensor(name if len(node.outputs) == 1 else f"{name}.{index}", t.type, t.data, t.elements, t.is_known)
+        )
+    return Node(name, node.op, (*inputs, *node.inputs[len(inputs) :]), tuple(outputs), origin)
 
 
 def _located(error: Exception, label: str, operands: Sequence[Operand | None], origin: str) -> InferenceError:

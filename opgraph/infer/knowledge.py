@@ -8,6 +8,7 @@ from opgraph import dims
 from opgraph.dims import Condition, Expr, Facts, Truth
 from opgraph.dims.condition import parts_of
 from opgraph.dims.facts import subject_of
+from opgraph.infer.memo import Memo
 from opgraph.ir import Program, Requirement, Unknown
 
 
@@ -18,6 +19,7 @@ class Knowledge:
         self.facts = Facts()
         self.symbols: set[str] = set()  # every name in use
         self.unknowns: dict[str, Unknown] = {}
+        self.memo = Memo()
         self._learned: list[Requirement | Unknown] = []
         self._assumed: list[Requirement] = []
         self._assumed_facts = Facts()
@@ -94,6 +96,8 @@ class Knowledge:
 
     def _learn(self, entry: Requirement | Unknown) -> None:
         self._learned.append(entry)
+        if isinstance(entry, Requirement):
+            self.memo.clear()  # the same rule may now give a shorter formula
         if isinstance(entry, Unknown):
             self.unknowns[entry.symbol] = entry
             self.facts.introduce(entry.symbol)
@@ -101,6 +105,7 @@ class Knowledge:
 
     def _replay(self, learned: list[Requirement | Unknown], assumed: list[Requirement]) -> None:
         self.facts, self._assumed_facts, self.unknowns, self._learned = Facts(), Facts(), {}, []
+        self.memo.clear()
         for entry in learned:
             self._learn(entry)
         self._assumed = assumed

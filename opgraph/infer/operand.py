@@ -6,7 +6,7 @@ from typing import final
 
 from opgraph import dims
 from opgraph.dims import Size
-from opgraph.ir import Shape, Tensor, TensorType
+from opgraph.ir import Shape, Tensor
 
 
 class RankUnknown(Exception):
@@ -17,23 +17,25 @@ class RankUnknown(Exception):
 class Operand:
     """One input of the node being inferred. `name` is the rule's parameter, which errors quote."""
 
-    __slots__ = ("dtype", "name", "tensor")
+    __slots__ = ("_tensor", "dtype", "name", "type", "was_opened")
 
     def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.tensor, self.dtype = name, tensor, tensor.type.dtype
+        self.name, self._tensor, self.type, self.dtype = name, tensor, tensor.type, tensor.type.dtype
+        self.was_opened = False  # the rule looked past the type, so its answer may depend on the values
 
     @property
-    def type(self) -> TensorType:
-        return self.tensor.type
+    def tensor(self) -> Tensor:
+        self.was_opened = True
+        return self._tensor
 
     @property
     def has_rank(self) -> bool:
         """Ask this first, to say something of the outputs even when the rank is unknown."""
-        return self.tensor.type.shape is not None
+        return self.type.shape is not None
 
     @property
     def shape(self) -> Shape:
-        shape = self.tensor.type.shape
+        shape = self.type.shape
         if shape is None:
             raise RankUnknown(self.name)
         return shape

@@ -19,11 +19,12 @@ ShapeLike: TypeAlias = Sequence[Size | str | None] | None
 
 MAX_RANK = 64  # NumPy's limit
 
+_CANONICAL = frozenset(map(id, dtypes.ALL))
 _TYPE = re.compile(r"\s*(\w+)\s*\[(.*)\]\s*", re.DOTALL)
 
 
 def _as_dtype(like: DTypeLike) -> DType:
-    return dtypes.as_dtype(like)
+    return like if id(like) in _CANONICAL else dtypes.as_dtype(like)  # type: ignore[return-value]
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -35,7 +36,7 @@ class TensorType:
 
     @property
     def is_static(self) -> bool:
-        return self.shape is not None and not any(isinstance(size, Expr) for size in self.shape)
+        return self.shape is not None and Expr not in map(type, self.shape)
 
     @property
     def static_shape(self) -> tuple[int, ...]:

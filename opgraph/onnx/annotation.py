@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from onnx import ModelProto, ValueInfoProto
 
 from opgraph.dims import Size
+from opgraph.dtypes import DType
+from opgraph.ir import Shape, TensorType
 from opgraph.onnx.files import Source, read_model
 from opgraph.onnx.loading import Imported, import_model
 from opgraph.onnx.types import arithmetic, write_type
@@ -26,7 +28,9 @@ def annotate(
     Nodes and names are untouched, and external data stays where it is. Sizes are formulas in Python's arithmetic.
     """
     source, path = read_model(model)
-    imported = import_model(source, path, inputs=inputs, dims=dims, require=require, overridable=overridable)
+    imported = import_model(
+        source, path, inputs=inputs, dims=dims, require=require, overridable=overridable, reads_weights=False
+    )
     if source is model:
         source = ModelProto()
         source.CopyFrom(model)
@@ -53,12 +57,21 @@ def fill_in_types(model: ModelProto, imported: Imported) -> None:
         write_type(value, values[value.name].type, simplified)
 
     old, outputs = {value.name: value for value in graph.value_info}, {value.name for value in graph.output}
-    new = []
-    for name in (name for node in graph.node for name in node.output if name and name not in outputs):
-        value = ValueInfoProto(name=name)
-        value.MergeFrom(old.get(name, ValueInfoProto()))
-        write_type(value, values[name].type, simplified)
-        if value.HasField("type"):
-            new.append(value)
     del graph.value_info[:]
-    graph.value_info.extend(new)
+    add = graph.value_info.add
+
+    @functools.cache
+    def written(dtype: DType, shape: Shape | None) -> bytes:
+        write_type(value := ValueInfoProto(), TensorType(dtype, shape), simplified)
+        return bytes(value.SerializeToString())
+
+    for name in [name for node in graph.node for name in node.output[:] if name and name not in outputs]:
+        type = values[name].type
+        if name in old:  # its doc string, metadata and denotations stay
+            write_type(old[name], type, simplified)
+            if old[name].HasField("type"):
+                graph.value_info.append(old[name])
+        elif encoded := written(type.dtype, type.shape):
+            value = add()
+            value.MergeFromString(encoded)
+            value.name = name

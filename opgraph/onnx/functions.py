@@ -91,7 +91,7 @@ def standard_body(
         data = schema.get_function_with_opset_version(_nearest(versions, version))  # type: ignore[attr-defined]
     else:
         return None
-    body = FunctionProto.FromString(data)
+    body: FunctionProto = FunctionProto.FromString(data)
     if not body.node:
         raise UnsupportedError(
             "ONNX's definition of it does not cover these attributes and types, or needs fixed sizes"
@@ -110,5 +110,6 @@ def _nearest(versions: Sequence[int], version: int) -> int:
 def _type_proto(tensor: Tensor | None) -> TypeProto:
     if tensor is None:
         return TypeProto()
-    shape = tensor.type.shape and [size if isinstance(size, int) else str(size) for size in tensor.type.shape]
+    sizes = tensor.type.shape
+    shape = None if sizes is None else [size if isinstance(size, int) else str(size) for size in sizes]
     return onnx.helper.make_tensor_type_proto(CODES.get(tensor.type.dtype, 0), shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from opgraph.dtypes import DType
 from opgraph.errors import InferenceError, ModelError, UnsupportedError
 from opgraph.infer.foreign import Foreign
 from opgraph.ir import Tensor, TensorType
+from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.onnx.attributes import attribute_value, constant_value
 from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
@@ -33,7 +35,8 @@ _KEEP_SHAPE = ("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear")  # what
 class Shared:
     """What all scopes of one model have in common."""
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, reads_weights: bool = True) -> None:
+        self.reads_weights = reads_weights
         self.tensors, self.functions, self.operators = TensorReader(path), ModelFunctions(model), Operators()
         self.node_names: set[str] = set()
         self._routes: dict[tuple[str, str, int], tuple[str | None, Sequence[Adapter]]] = {}
@@ -45,7 +48,7 @@ class Shared:
             if not domain and changed_by_oldest_opset(op_type, version):
                 raise UnsupportedError(f"its form in opset {version} is not supported; convert to opset {OLDEST_OPSET}")
             name = registered_name(domain, op_type if domain else SUCCESSORS.get(op_type, op_type))
-            self._routes[key] = registry.find(name) and name, () if domain else adapters_for(op_type, version)
+            self._routes[key] = name if registry.find(name) else None, () if domain else adapters_for(op_type, version)
         return self._routes[key]
 
 
@@ -69,6 +72,9 @@ class Scope:
     def add_initializers(self, graph: GraphProto) -> None:
         for name, tensor in initializers(graph).items():
             if name in self.values:
+                continue
+            if not self.shared.reads_weights and (type := _weight_type(tensor)):
+                self.values[name] = self.draft.adopt(Tensor(name, type))
                 continue
             try:
                 self.values[name] = self.draft.add_constant(self.shared.tensors.read(tensor, name), name)
@@ -231,7 +237,7 @@ class Scope:
             version=self.opsets.get(step.domain, 1),
             why=why,
             attributes=kept,
-            slots=[tensor is not None for tensor in inputs],
+            slots=tuple(tensor is not None for tensor in inputs),
             output_dtypes=[self._declared_dtype(name) for name in step.outputs],
             shape=attributes["value"].t.dims[:] if is_constant else None,
             keeps_shape=not step.domain and step.op_type in _KEEP_SHAPE and any(inputs[:1]),
@@ -315,6 +321,15 @@ class Scope:
 
 def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
     return {**{t.name: t for t in graph.initializer}, **{t.values.name: t for t in graph.sparse_initializer}}
+
+
+def _weight_type(tensor: TensorProto | SparseTensorProto) -> TensorType | None:
+    """If it is a float tensor in the model itself, too large for inference to follow. Reading one would copy it."""
+    if isinstance(tensor, TensorProto) and tensor.data_location != TensorProto.EXTERNAL:
+        dtype, shape = dtypes.ONNX_CODES.get(tensor.data_type), tuple(tensor.dims[:])
+        if dtype is not None and math.prod(shape) > MAX_ELEMENTS and min(shape) > 0 and dtype in dtypes.FLOATS:
+            return TensorType(dtype, shape)
+    return None
 
 
 def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:

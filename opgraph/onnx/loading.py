@@ -58,9 +58,11 @@ def import_model(
     dims: Mapping[str, int | str] | None = None,
     require: str | Sequence[str] = (),
     overridable: bool | None = None,
+    reads_weights: bool = True,
 ) -> Imported:
+    """Without `reads_weights`, large float initializers have only their types: enough to infer, but not to run."""
     with naming_bad_text(model):
-        return _import(model, path, inputs or {}, dims, require, overridable)
+        return _import(model, path, inputs or {}, dims, require, overridable, reads_weights)
 
 
 def _import(
@@ -70,10 +72,11 @@ def _import(
     dims: Mapping[str, int | str] | None,
     require: str | Sequence[str],
     overridable: bool | None,
+    reads_weights: bool,
 ) -> Imported:
     graph, source = Graph(), model.graph
     notes = Notes.read(model)
-    scope = Scope(Shared(model, path), graph.draft, read_opsets(model.opset_import), source, notes=notes)
+    scope = Scope(Shared(model, path, reads_weights), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)
     fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
     declared = InputTypes([value for value in source.input if value.name not in fixed], given, dims or {}, bool(notes))

@@ -159,7 +159,8 @@ class Reshape(_View):
                 return None
             ctx.require(axis < x.rank, f"shape[{axis}] is 0, which copies a size, but x has no axis {axis}")
             return x.shape[axis]
-        copies_itself = x.has_rank and axis < x.rank and ctx.known((size != 0) | (x.shape[axis] == 0))
+        own = x.shape[axis] if x.has_rank and axis < x.rank else None
+        copies_itself = own is not None and (own is size or ctx.known((size != 0) | (own == 0)))
         least = 0 if self.allowzero or copies_itself else 1
         why = "a 0 in a Reshape target copies a size" if least else "a negative size in a Reshape target is no size"
         return size if ctx.assume(size >= least, why) else None
