@@ -76,7 +76,7 @@ def main():
         original, spec = load(name)
         model = strip_shapes(original)
         scores = score(model, spec)
-        times = race({tool: partial(TOOLS[tool], model) for tool in scores}, arguments.rounds, settle=0)
+        times = race({tool: partial(TOOLS[tool], model) for tool in scores}, arguments.rounds)
         cells = [cell(times[tool], scores[tool]) if tool in scores else "crashes" for tool in TOOLS]
         ours, ratio = times.pop("opgraph"), ""
         if times:

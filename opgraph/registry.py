@@ -22,6 +22,10 @@ class KernelRecord:
     priority: int
     origin: str  # where it was defined
 
+    @property
+    def is_builtin(self) -> bool:
+        return self.origin.startswith("opgraph.")
+
     def takes(self, dtypes: Sequence[DType | None]) -> bool:
         return self.dtypes is None or any(
             all(given is None or given == wanted for given, wanted in zip(dtypes, signature))

@@ -56,6 +56,14 @@ def test_linear(rng):
         agree(op, *operands, maybe(rng, normal(rng, rows, columns)), constants=(1, 2))
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_epilogue_at_the_infinities(activation):
+    g, x = og.Graph(), np.array([[-np.inf], [np.inf], [np.nan]], "float32")
+    g.output(y=tuned.Linear(activation=activation)(g.input("x", "float32[3, 1]"), np.ones((1, 1), "float32")))
+    array, numba = (og.compile(g, kernels={"_Linear": name}).run({"x": x})["y"] for name in ("array", "numba"))
+    np.testing.assert_array_equal(numba, array)
+
+
 def test_matmul(rng):
     for _ in range(40):
         m, k, n = rng.choices(SIZES, k=3)

@@ -32,7 +32,7 @@ class Settings:
     kernels: Mapping[str, str] = attrs.Factory(dict)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Chosen:
     """A kernel that is resized and ready to launch, and why those before it were passed over."""
 
@@ -41,6 +41,7 @@ class Chosen:
     workspace: Sequence[TensorType] = ()
     refusals: Sequence[str] = ()
     withdraw: Callable[[str], None] | None = None  # to decline these shapes after all
+    is_builtin: bool = True
 
 
 def kernels_for(op_name: str, kind: str, settings: Settings) -> Sequence[KernelRecord]:
@@ -109,7 +110,13 @@ class Candidates:
             except Exception as error:
                 raise failure(self._node, record.name, error) from error
             else:
-                return Chosen(record.name, *prepared, refusals, functools.partial(self._withdraw, index, shapes))
+                return Chosen(
+                    record.name,
+                    *prepared,
+                    refusals,
+                    functools.partial(self._withdraw, index, shapes),
+                    record.is_builtin,
+                )
         raise NoKernelError(self._describe_lack(refusals))
 
     def _initialise(self, index: int) -> KernelMod | str:

@@ -84,6 +84,10 @@ class Device(ABC):
         """A context for work outside a run, which every later run on any thread must come after."""
         return contextlib.nullcontext()
 
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+        """`empty`, for a shape that every run needs."""
+        return functools.partial(self.empty, shape, dtype)
+
     def protect(self, array: Array) -> Array:
         """A view that kernels cannot write to, where the device has such a thing."""
         return array

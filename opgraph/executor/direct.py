@@ -25,12 +25,12 @@ registry.on_change.append(_executables.clear)
 
 def call(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> Any:
     """Add a node if an input is a value of a graph, and otherwise run at once."""
-    key: list[Any] = [op.identity, outputs]
+    key: tuple[Any, ...] = (op.identity, outputs)
     for x in inputs:
         if type(x) is not np.ndarray:
             return _call_mixed(op, inputs, outputs)
         key += x.dtype, x.shape
-    executable = _executables.get(tuple(key)) or _compile(op, inputs, outputs, "cpu", tuple(key))
+    executable = _executables.get(key) or _compile(op, inputs, outputs, "cpu", key)
     results = executable.call(inputs)
     return tuple(results) if len(results) > 1 or op.variadic_outputs else results[0]
 

@@ -14,14 +14,14 @@ import numpy as np
 
 from opgraph import registry
 from opgraph.backends.choice import Settings
-from opgraph.backends.device import Array, find_device
+from opgraph.backends.device import Array, HostArray, find_device
 from opgraph.backends.formula import FORMULA
 from opgraph.backends.kernel import Runnable
 from opgraph.builder import Graph
 from opgraph.errors import FeedError, GraphError, KernelError, suggest
 from opgraph.executor.explain import explain
 from opgraph.executor.feeds import ordered_feeds
-from opgraph.executor.plan import Stage
+from opgraph.executor.plan import Memory, Stage
 from opgraph.executor.planner import Blueprint, Planner
 from opgraph.executor.profile import Profile, Profiler
 from opgraph.executor.runner import Runner, Withdrawn
@@ -111,7 +111,8 @@ class Executable:
                     arrays.append(feed)
         if not arrays or len(arrays) != len(self._input_names):
             arrays = ordered_feeds(self._program, feeds)
-        return dict(zip(self._output_names, self.call(arrays)))
+        results, names = self.call(arrays), self._output_names
+        return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))
 
     def call(self, feeds: Sequence[Any]) -> list[Array]:
         """`run`, from one array for each input to one for each output."""
@@ -133,31 +134,29 @@ class Executable:
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
         """The time of each launch, and the memory held, in the median of so many warm runs."""
-        profiler = Profiler(self._device, self._settings.threads)
+        profiler = Profiler(self._device, self._settings.threads, self._blueprint.feeds)
         return profiler.measure(functools.partial(self._execute, profiler), ordered_feeds(self._program, feeds), runs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self._program, self._settings)
 
     def _execute(self, runner: Runner, feeds: Sequence[Any]) -> list[Array]:
-        device, loose = self._device, runner.loose
-        arrays, types = [], []
+        """Written for the warm run of a tiny graph, where every call and comprehension shows."""
+        adopt, loose = self._device.adopt, runner.loose
+        key: tuple[Any, ...] = ()
         try:
-            for feed in feeds:
-                array = device.protect(device.adopt(feed))
-                arrays.append(array)
-                types.append((array.dtype, array.shape))
+            for memory in self._blueprint.feeds:
+                array = loose[memory] = adopt(feeds[len(key) >> 1])
+                key += array.dtype, array.shape
         except FeedError as error:
-            raise FeedError(f"input {self._input_names[len(arrays)]!r}: {error}") from error.__cause__
-        key: tuple[Any, ...] = tuple(types)
-        values = {}
-        for index in self._deciding:
-            if arrays[index].size <= MAX_ELEMENTS:
-                values[index] = feeds[index] if type(feeds[index]) is np.ndarray else device.download(arrays[index])
-                values[index] = self._blueprint.host.adopt(values[index])
-                key += (values[index].tobytes(),)
-        stage = self._cached(key) or self._keep(key, Planner.first_stage(self._blueprint, types, values))
-        loose.update(zip(stage.feeds, arrays))
+            raise FeedError(f"input {self._input_names[len(key) >> 1]!r}: {error}") from error.__cause__
+        values = self._deciding_values(feeds, loose) if self._deciding else {}
+        if values:
+            key += tuple([value.tobytes() for value in values.values()])
+        recent, stage = runner.recent
+        if stage is None or key != recent:
+            stage = self._cached(key) or self._keep(key, self._plan(loose, values))
+            runner.recent = key, stage
         stages = [stage]
         try:
             runner.launch(stage)
@@ -171,9 +170,27 @@ class Executable:
                 runner.launch(stage)
         except Withdrawn:
             self._stages.pop(key, None)
+            runner.recent = (), None
             return self._execute(runner, feeds)
         self._latest = stages
-        return list(map(runner.array, stage.results))
+        results = []
+        for buffer in stage.results:
+            results.append(runner.array(buffer) if buffer.is_view else loose[buffer.memory])
+        return results
+
+    def _deciding_values(self, feeds: Sequence[Any], loose: Mapping[Memory, Array]) -> dict[int, HostArray]:
+        """Of the feeds whose values decide shapes."""
+        values = {}
+        for index in self._deciding:
+            array = loose[self._blueprint.feeds[index]]
+            if array.size <= MAX_ELEMENTS:
+                on_host = feeds[index] if type(feeds[index]) is np.ndarray else self._device.download(array)
+                values[index] = self._blueprint.host.adopt(on_host)
+        return values
+
+    def _plan(self, loose: Mapping[Memory, Array], values: Mapping[int, HostArray]) -> Stage:
+        types = [(loose[memory].dtype, loose[memory].shape) for memory in self._blueprint.feeds]
+        return Planner.first_stage(self._blueprint, types, values)
 
     def _cached(self, key: Hashable) -> Stage | None:
         try:

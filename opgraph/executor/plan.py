@@ -28,7 +28,7 @@ class Memory:
     offset: int = 0
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Buffer:
     """Memory seen as an array."""
 
@@ -47,7 +47,7 @@ class Buffer:
         return Buffer(self.memory, self.dtype, shape, is_view=True)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Step:
     node: Node | None  # None for a copy
     chosen: Chosen
@@ -63,7 +63,6 @@ class Stage:
     steps: list[Step] = attrs.Factory(list)
     notes: dict[Node, str] = attrs.Factory(dict)  # for nodes that need no launch
     arenas: dict[Device, int] = attrs.Factory(dict)  # in bytes
-    feeds: Sequence[Memory] = ()
     results: Sequence[Buffer] = ()
 
     # Unless it is the last: the next stage depends on the shapes of some buffers and the contents of others.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from opgraph.backends.choice import Candidates, Chosen, Settings, failure
 from opgraph.backends.copying import copier
-from opgraph.backends.device import Array, Device, HostArray, find_device
+from opgraph.backends.device import Device, HostArray, find_device
 from opgraph.backends.kernel import Runnable, TensorInfo, WrongResult
 from opgraph.dims import Binding
 from opgraph.dtypes import DType
@@ -22,6 +23,9 @@ from opgraph.infer.folding import small_shape
 from opgraph.infer.knowledge import Knowledge
 from opgraph.ir import Node, Program, Tensor, TensorType
 
+# A step that reads a feed is bound anew on each run. Many such steps cost more than one copy of it into the arena.
+_MANY_READERS, _SMALL_FEED = 4, 4096
+
 
 class Blueprint:
     """What all plans of one executable share."""
@@ -30,7 +34,9 @@ class Blueprint:
         self.program, self.device, self.host = program, find_device(settings.device), find_device("cpu")
         self._settings, self._compile = settings, compile
         self._candidates: dict[Node, Candidates] = {}
-        self._uploaded: dict[tuple[Tensor, Device], Array] = {}
+        self._uploaded: dict[tuple[Tensor, Device], Buffer] = {}
+        self.feeds = [Memory(self.device, 0, loose=True) for _ in program.inputs]
+        self.readers = Counter(tensor for node in program.nodes for tensor in node.inputs)
         self.last_use = {tensor: index for index, node in enumerate(program.nodes) for tensor in node.inputs}
         self.last_use.update(dict.fromkeys(program.outputs.values(), len(program.nodes)))
         self.folded = {node for node in program.nodes if node.is_settled and all(t.is_known for t in node.outputs)}
@@ -42,12 +48,14 @@ class Blueprint:
         found = self._candidates.get(node)
         return found or self._candidates.setdefault(node, Candidates(node, self._settings, self._compile))
 
-    def upload(self, tensor: Tensor, value: HostArray, device: Device) -> Array:
-        if value is not tensor.data:
-            return device.upload(value)
-        if (tensor, device) not in self._uploaded:
-            self._uploaded[tensor, device] = device.upload(value)
-        return self._uploaded[tensor, device]
+    def upload(self, tensor: Tensor, value: HostArray, device: Device) -> Buffer:
+        """A constant goes to a device once, for all plans."""
+        buffer = self._uploaded.get((tensor, device)) if value is tensor.data else None
+        if buffer is None:
+            buffer = Buffer(Memory(device, 0, data=device.upload(value)), value.dtype, value.shape)
+            if value is tensor.data:
+                self._uploaded[tensor, device] = buffer
+        return buffer
 
 
 @attrs.frozen(eq=False)
@@ -82,7 +90,6 @@ class Planner:
         self._blueprint, self._shapes, self._position = blueprint, shapes, position
         self._stage = Stage()
         self._homes: dict[Tensor, dict[Device, Buffer]] = {}
-        self._borrowed: frozenset[Memory] = frozenset()
         self._awaited: _Awaited | None = None
         self._reading: list[Tensor] = []
 
@@ -96,16 +103,16 @@ class Planner:
         planner._shapes.bind_feeds(inputs, feeds)
         for index, value in values.items():
             planner._shapes.set_value(inputs[index], value.copy())
-        memories = [Memory(blueprint.device, 0, loose=True) for _ in inputs]
-        for tensor, memory, (dtype, shape) in zip(inputs, memories, feeds):
-            planner._homes[tensor] = {memory.device: Buffer(memory, dtype, shape)}
-        planner._stage.feeds, planner._borrowed = memories, frozenset(memories)
+        for tensor, memory, (dtype, shape) in zip(inputs, blueprint.feeds, feeds):
+            buffer = Buffer(memory, dtype, shape)
+            if blueprint.readers[tensor] >= _MANY_READERS and 0 < math.prod(shape) <= _SMALL_FEED:
+                buffer = planner._copy(buffer, memory.device, tensor.name)
+            planner._homes[tensor] = {memory.device: buffer}
         return planner._plan()
 
     def next_stage(self, measured: Sequence[Dims], read: Sequence[HostArray]) -> Stage:
         planner = Planner(self._blueprint, self._shapes.copy(), self._position)
         planner._homes = {tensor: dict(homes) for tensor, homes in self._homes.items()}
-        planner._borrowed = self._borrowed
         for tensor, value in zip(self._reading, read):
             planner._shapes.set_value(tensor, value.copy())
         if self._awaited:
@@ -199,8 +206,7 @@ class Planner:
             if value is None:
                 homes[device] = self._copy(next(iter(homes.values())), device, tensor.name)
             else:
-                memory = Memory(device, 0, data=self._blueprint.upload(tensor, value, device))
-                homes[device] = Buffer(memory, value.dtype, value.shape)
+                homes[device] = self._blueprint.upload(tensor, value, device)
         return homes[device]
 
     def _copy(self, source: Buffer, device: Device, what: str) -> Buffer:
@@ -220,7 +226,7 @@ class Planner:
 
     def _results(self) -> list[Buffer]:
         """Each result has memory of its own, which no feed, constant, other result or later run shares."""
-        device, taken = self._blueprint.device, set(self._borrowed)
+        device, taken = self._blueprint.device, set(self._blueprint.feeds)
         results = []
         for name, tensor in self._blueprint.program.outputs.items():
             buffer = self._buffer(tensor, device)

@@ -15,7 +15,7 @@ import attrs
 from opgraph.backends.device import Array, Device
 from opgraph.dtypes import UINT8
 from opgraph.errors import GraphError, OpGraphError, printable
-from opgraph.executor.plan import Memory, Stage, Step
+from opgraph.executor.plan import Memory, Step
 from opgraph.executor.runner import Runner
 
 
@@ -89,10 +89,10 @@ class Profile:
 
 
 class Profiler(Runner):
-    def __init__(self, device: Device, threads: int) -> None:
+    def __init__(self, device: Device, threads: int, feeds: Sequence[Memory]) -> None:
         super().__init__(device, threads)
         self._timed: list[tuple[Step, float, float]] = []
-        self._fed: set[Memory] = set()
+        self._fed = set(feeds)
 
     def measure(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any], runs: int) -> Profile:
         """The run of median length, after one that plans and compiles."""
@@ -100,10 +100,6 @@ class Profiler(Runner):
             raise GraphError(f"runs must be an int of at least 1, not {runs!r}")
         _, *profiles = (self._once(work, feeds) for _ in range(1 + runs))
         return sorted(profiles, key=lambda profile: profile.seconds)[runs // 2]
-
-    def launch(self, stage: Stage) -> None:
-        self._fed.update(stage.feeds)
-        super().launch(stage)
 
     def _once(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> Profile:
         self._timed.clear()

@@ -12,6 +12,7 @@ from opgraph.backends.kernel import Decline, JoinableCall, PendingOutput, WrongR
 from opgraph.dtypes import UINT8
 from opgraph.errors import KernelError
 from opgraph.executor.plan import Buffer, Memory, Stage, Step
+from opgraph.ir import Node
 
 _Call = Callable[[], object]
 _Bound = tuple[list[_Call], list[Step]]  # each call, and the step that it begins with
@@ -25,7 +26,9 @@ class Runner:
     def __init__(self, device: Device, threads: int) -> None:
         self.stream = device.open_stream(threads)
         self.loose: dict[Memory, Array] = {}  # the arrays of the run in progress
+        self.recent: tuple[object, Stage | None] = (), None  # the latest run's key, and its first stage
         self._streams = {device: self.stream}
+        self._views: dict[tuple[Node | None, Device], Stream] = {}
         self._arenas: dict[Device, Array] = {}
         self._calls: weakref.WeakKeyDictionary[Stage, _Bound] = weakref.WeakKeyDictionary()
 
@@ -72,16 +75,24 @@ class Runner:
 
     def _bind_step(self, step: Step) -> _Call:
         kernel = step.chosen.kernel
-        device = kernel.device
+        stream = self._views.get((step.node, kernel.device)) or self._view(step.node, kernel.device)
+        arrays, is_late = [], False
+        for buffer in (*step.inputs, *step.workspace, *step.outputs):
+            is_late = is_late or (buffer is not None and buffer.memory.loose)
+            arrays.append(None if buffer is None or buffer.memory.loose else self.array(buffer))
+        first, last = len(step.inputs), len(arrays) - len(step.outputs)
+        inputs, workspace, outputs = arrays[:first], arrays[first:last], arrays[last:]
+        if is_late:
+            return _bind_late(step, inputs, workspace, outputs, stream, self.loose)
+        if not step.chosen.is_builtin:
+            inputs = [b and b.memory.device.protect(array) for b, array in zip(step.inputs, inputs)]
+        return kernel.bind(inputs, workspace, outputs, stream)
+
+    def _view(self, node: Node | None, device: Device) -> Stream:
         if device not in self._streams:
             self._streams[device] = device.open_stream(self.stream.threads)
-        stream = self._streams[device].at(step.node.label if step.node else "")
-        inputs = [None if b is None or b.memory.loose else b.memory.device.protect(self.array(b)) for b in step.inputs]
-        workspace = [self.array(buffer) for buffer in step.workspace]
-        outputs = [None if buffer.memory.loose else self.array(buffer) for buffer in step.outputs]
-        if any(buffer is not None and buffer.memory.loose for buffer in (*step.inputs, *step.outputs)):
-            return _bind_late(step, inputs, workspace, outputs, stream, self.loose)
-        return kernel.bind(inputs, workspace, outputs, stream)
+        view = self._views[node, device] = self._streams[device].at(node.label if node else "")
+        return view
 
 
 def _bind_late(
@@ -94,19 +105,20 @@ def _bind_late(
 ) -> _Call:
     """A step with arrays that differ from run to run."""
     launch, device = step.chosen.kernel.launch, step.chosen.kernel.device
-    empty = device.empty
+    guarded = [] if step.chosen.is_builtin else [(i, b.memory.device) for i, b in enumerate(step.inputs) if b]
     read = [(i, b.memory, b.shape if b.is_view else None) for i, b in enumerate(step.inputs) if b and b.memory.loose]
-    made = [
-        (i, b.memory, b.shape, b.dtype) for i, b in enumerate(step.outputs) if b.memory.loose and b.shape is not None
-    ]
+    fresh = [(i, b) for i, b in enumerate(step.outputs) if b.memory.loose and b.shape is not None]
+    made = [(i, b.memory, device.allocator(b.shape, b.dtype)) for i, b in fresh]
     pending = [(i, b.memory, b.dtype) for i, b in enumerate(step.outputs) if b.shape is None]
 
     def call() -> None:
         inputs, outputs = fixed_inputs.copy(), fixed_outputs.copy()
         for index, memory, view in read:
             inputs[index] = loose[memory] if view is None else loose[memory].reshape(view)
-        for index, memory, shape, dtype in made:
-            outputs[index] = loose[memory] = empty(shape, dtype)
+        for index, owner in guarded:
+            inputs[index] = owner.protect(inputs[index])
+        for index, memory, allocate in made:
+            outputs[index] = loose[memory] = allocate()
         if not pending:
             launch(inputs, workspace, outputs, stream)
             return

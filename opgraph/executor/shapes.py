@@ -11,7 +11,7 @@ from opgraph.dtypes import DType
 from opgraph.errors import FeedError, RequirementError
 from opgraph.infer.engine import infer_node
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Node, Program, Requirement, Tensor, TensorType
+from opgraph.ir import Node, Program, Requirement, Shape, Tensor, TensorType
 from opgraph.ir.elements import evaluate_elements
 
 Dims = tuple[int, ...]
@@ -23,6 +23,7 @@ class Shapes:
     def __init__(self, program: Program) -> None:
         self._binding = Binding()
         self._shapes: dict[Tensor, Dims] = {}  # where no formula gives them
+        self._evaluated: dict[Shape, Dims] = {}
         self._values: dict[Tensor, HostArray] = {}
         self._assumptions: Sequence[Requirement] = program.assumptions  # those not yet checked
         self._requirements: Sequence[Requirement] = program.requirements
@@ -30,19 +31,24 @@ class Shapes:
 
     def copy(self) -> Shapes:
         other = object.__new__(Shapes)
-        vars(other).update(vars(self), _shapes=dict(self._shapes), _values=dict(self._values))
+        vars(other).update(vars(self), _evaluated={}, _shapes=dict(self._shapes), _values=dict(self._values))
         other._binding = Binding(self._binding.values)
         return other
 
     def shape(self, tensor: Tensor) -> Dims:
         shape = self._shapes.get(tensor)
-        return self._binding.shape(tensor.type.shape or ()) if shape is None else shape
+        if shape is None:
+            formulas = tensor.type.shape or ()
+            shape = self._evaluated.get(formulas)
+            if shape is None:
+                shape = self._evaluated[formulas] = self._binding.shape(formulas)
+        return shape
 
     def has_value(self, tensor: Tensor) -> bool:
         return tensor in self._values or (tensor.is_known and tensor not in self._shapes)
 
     def value(self, tensor: Tensor) -> HostArray | None:
-        if tensor in self._values or not self.has_value(tensor):
+        if tensor in self._values or not tensor.is_known or tensor in self._shapes:
             return self._values.get(tensor)
         if tensor.elements is None:
             return tensor.data

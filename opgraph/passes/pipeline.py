@@ -67,7 +67,7 @@ def _touchable(settings: Settings) -> MayTouch:
     @functools.cache
     def is_ours(op_name: str) -> bool:
         kernels = [kernel for listed in registry.lookup(op_name).kernels.values() for kernel in listed]
-        return op_name not in settings.kernels and all(kernel.origin.startswith("opgraph.") for kernel in kernels)
+        return op_name not in settings.kernels and all(kernel.is_builtin for kernel in kernels)
 
     return lambda node: node.is_settled and is_ours(node.op.op_name)
 

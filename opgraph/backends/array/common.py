@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from opgraph.backends.device import Array, ArrayModule, Stream
-from opgraph.backends.kernel import KernelMod
+from opgraph.backends.kernel import KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
 from opgraph.dtypes import FLOAT32, HALVES
 
@@ -62,15 +62,18 @@ class _Ufunc(KernelMod):
 
     ufunc: ClassVar[str]
 
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._apply = getattr(self.device.xp, self.ufunc)
+
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
     ) -> None:
-        getattr(stream.xp, self.ufunc)(*inputs, *outputs)
+        self._apply(*inputs, outputs[0])
 
     def bind(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
     ) -> Callable[[], object]:
-        return functools.partial(getattr(stream.xp, self.ufunc), *inputs, *outputs)
+        return functools.partial(self._apply, *inputs, *outputs)
 
 
 def ufunc_kernels(**ufuncs: str) -> None:

@@ -12,10 +12,11 @@ from opgraph.backends.array.tiling import boxes, tiles
 from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
 from opgraph.dtypes import INT64, DType, accumulator
 from opgraph.infer.windows import Window
+from opgraph.ops.convolution import Convolution
 
 
 @array_kernel("Conv")
-def conv(xp: ArrayModule, op: ops.Conv, x: Array, w: Array, bias: Array | None, *, out: Array) -> None:
+def conv(xp: ArrayModule, op: Convolution, x: Array, w: Array, bias: Array | None, *, out: Array) -> None:
     """Groups are an axis to tile like any other, so a depthwise tile is a few whole planes, and stays in cache."""
     windows, groups = op.windows(x.shape[2:], w.shape[2:]), op.group
     dtype, filters, depth = accumulator(x.dtype), w.shape[0] // groups, math.prod(w.shape[1:])

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.matrix import Product, panel_count
-from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel
+from opgraph.backends.cpu.matrix import WeightedProduct, panel_count
+from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
 from opgraph.dtypes import FLOAT32
@@ -31,19 +31,24 @@ def _words(w: Window) -> HostArray:
 
 
 @numba_kernel("_Conv")
-class Conv(Product):
+class Conv(WeightedProduct):
+    def is_depthwise(self, w: tuple[int, ...]) -> bool:
+        return bool(w[1] == 1 < w[0] == self.op.group)
+
+    def arrange(self, w: HostArray) -> HostArray:
+        groups = 1 if self.is_depthwise(w.shape) else self.op.group
+        return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
+
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        (x, w, bias, residual), [y] = inputs, outputs
+        (x, w, _, residual), [y] = inputs, outputs
         if not x.size or not w.size:
             raise Decline("there is nothing to sum")
         windows = self.op.windows(x.shape[1:-1], w.shape[2:])
-        self.require_simple(inputs, y, (x.shape[0], *(window.count for window in windows), w.shape[0]))
-        assert w.data is not None
+        self.require_unbroadcast(residual, (x.shape[0], *(window.count for window in windows), w.shape[0]))
         rows, columns = _two_axes(windows)
         images, channels, groups = x.shape[0], x.shape[-1], self.op.group
-        if groups == channels == y.shape[-1] > 1:
-            packed = self.packed(w.data.reshape(channels, -1).T[None], bias)
-            arguments = (x, packed, y, _words(rows), _words(columns), channels, *self.epilogue(y, residual))
+        if self.is_depthwise(w.shape):
+            arguments = (x, PACKED, y, _words(rows), _words(columns), channels, *self.epilogue(y, residual))
             return [Task("channels_last:depthwise", images * rows.count, 4 * y.size, arguments)]
 
         tasks, height, pitch = [], rows.length, columns.length * channels
@@ -63,8 +68,7 @@ class Conv(Product):
         batches = np.arange(groups)[:, None] * [length, panel_count(filters), filters]
         while taps and (taps[-1][1] == length or taps[-1][0] == 1):  # taps that lie side by side make one segment
             length *= taps.pop()[0]
-        weights = w.data.reshape(groups, filters, channels // groups, -1).transpose(0, 3, 2, 1)
-        operands, starts = (x, self.packed(weights, bias), y), np.concatenate([pixels, pixels[:1].repeat(TILE_ROWS)])
+        operands, starts = (x, PACKED, y), np.concatenate([pixels, pixels[:1].repeat(TILE_ROWS)])
         layout: dict[str, Any] = {"batches": batches, "segments": _grid(*taps)}
         return [*tasks, self.product(operands, starts, length, filters, pitch=y.shape[-1], residual=residual, **layout)]
 

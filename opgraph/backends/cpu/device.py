@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +18,11 @@ from opgraph.errors import FeedError, KernelError
 
 _LARGE = 1 << 16  # bytes; from here on, alignment and page faults cost more than the bookkeeping
 
+# NumPy keeps its error state in a context variable. Setting that directly takes a fifth of the time of np.errstate.
+_quiet = contextvars.Context()
+_quiet.run(np.seterr, all="ignore")
+[(_ERROR_STATE, _IGNORE_ALL)] = _quiet.items()
+
 
 class CpuStream(Stream):
     """Kernels on the host have finished when they return, so there is nothing to order."""
@@ -24,9 +31,12 @@ class CpuStream(Stream):
         if wrong.any():
             raise KernelError(message if values is None else f"{message}; got {values[wrong].flat[0]}")
 
-    @np.errstate(all="ignore")  # overflow and NaN are ordinary IEEE results
     def run(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> list[Array]:
-        return work(feeds)
+        token = _ERROR_STATE.set(_IGNORE_ALL)  # overflow and NaN are ordinary IEEE results
+        try:
+            return work(feeds)
+        finally:
+            _ERROR_STATE.reset(token)
 
 
 class CpuDevice(Device):
@@ -50,6 +60,9 @@ class CpuDevice(Device):
         size = math.prod(shape) * dtype.itemsize
         return np.empty(shape, dtype) if size < _LARGE else self._recycler.empty(size, shape, dtype)
 
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], HostArray]:
+        return functools.partial(np.empty if math.prod(shape) * dtype.itemsize < _LARGE else self.empty, shape, dtype)
+
     def carve(self, arena: HostArray, offset: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
         return np.ndarray(shape, dtype, arena, offset)
 
@@ -61,7 +74,7 @@ class CpuDevice(Device):
 
     def protect(self, array: HostArray) -> HostArray:
         view = array.view()
-        view.setflags(False)  # type: ignore[call-arg]  # by keyword, it takes twice as long
+        view.flags.writeable = False
         return view
 
 

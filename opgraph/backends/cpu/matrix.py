@@ -10,7 +10,7 @@ import numpy as np
 
 from opgraph.backends.cpu.loops import matrix_words as words
 from opgraph.backends.cpu.native.host import host
-from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel, round_up
+from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel, round_up
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
 from opgraph.dtypes import FLOAT32
@@ -59,22 +59,6 @@ def batch_offsets(shape: Sequence[int], own: Sequence[int], step: int) -> HostAr
 class Product(NativeKernel):
     """A kernel that ends in a matrix product, with the operator's epilogue if it has one."""
 
-    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        self._packed: list[HostArray] = []  # filled by the first plan that needs it, and shared by all
-
-    def packed(self, weights: Any, bias: TensorInfo | None) -> HostArray:
-        if not self._packed:
-            self._packed.append(pack_weights(weights, bias and bias.data))
-        return self._packed[0]
-
-    def require_simple(self, inputs: Sequence[TensorInfo], y: TensorInfo, product: tuple[int, ...]) -> None:
-        """Only a run that breaks an assumption brings anything else."""
-        _, w, bias, residual = inputs
-        if y.shape != product or (residual and residual.shape != product):
-            raise Decline("the residual is broadcast")
-        if w.data is None or (bias and bias.data is None):
-            raise Decline("the weights are not constant")
-
     def epilogue(self, y: TensorInfo, residual: TensorInfo | None) -> tuple[Any, ...]:
         name = getattr(self.op, "activation", "none")
         limits = (self.op.low, self.op.high) if name == "clip" else (-math.inf, math.inf)
@@ -82,7 +66,7 @@ class Product(NativeKernel):
 
     def product(
         self,
-        operands: tuple[TensorInfo, Any, TensorInfo],
+        operands: tuple[TensorInfo, TensorInfo, TensorInfo],
         starts: HostArray,
         length: int,
         columns: int,
@@ -103,21 +87,47 @@ class Product(NativeKernel):
         return Task("matrix:product", units, cost, (*operands, *layout, *self.epilogue(y, residual)))
 
 
+class WeightedProduct(Product):
+    """For the inputs (x, w, bias, residual), where w and the bias are constants."""
+
+    def arrange(self, w: HostArray) -> HostArray:
+        """The weights as [groups, depth..., columns]."""
+        raise NotImplementedError
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        _, w, bias, _ = inputs
+        if w.data is None or (bias and bias.data is None):
+            raise Decline("the weights are not constant")
+        self._packed: list[HostArray] = []  # filled by the first plan that needs it, and shared by all
+
+    def packed(self, inputs: Sequence[TensorInfo]) -> HostArray:
+        _, w, bias, _ = inputs
+        if not self._packed and w.data is not None:
+            self._packed.append(pack_weights(self.arrange(w.data), bias and bias.data))
+        return self._packed[0]
+
+    def require_unbroadcast(self, residual: TensorInfo | None, product: tuple[int, ...]) -> None:
+        """Only a run that breaks an assumption brings anything else."""
+        if residual and residual.shape != product:
+            raise Decline("the residual is broadcast")
+
+
 def _require_depth(depth: int) -> None:
     if not depth:
         raise Decline("there is nothing to sum")
 
 
 @numba_kernel("_Linear")
-class Linear(Product):
+class Linear(WeightedProduct):
+    def arrange(self, w: HostArray) -> HostArray:
+        return (w.T if self.op.transposed else w)[None]
+
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        (x, w, bias, residual), [y] = inputs, outputs
+        (x, w, _, residual), [y] = inputs, outputs
         depth, columns = x.shape[-1], y.shape[-1]
         _require_depth(depth)
-        self.require_simple(inputs, y, (*x.shape[:-1], w.shape[not self.op.transposed]))
-        assert w.data is not None
-        packed = self.packed((w.data.T if self.op.transposed else w.data)[None], bias)
-        return [self.product((x, packed, y), row_starts(x.size // depth, depth), depth, columns, residual=residual)]
+        self.require_unbroadcast(residual, (*x.shape[:-1], w.shape[not self.op.transposed]))
+        return [self.product((x, PACKED, y), row_starts(x.size // depth, depth), depth, columns, residual=residual)]
 
 
 @numba_kernel("MatMul", dtypes=[FLOAT32])

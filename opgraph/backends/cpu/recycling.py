@@ -16,7 +16,7 @@ from opgraph.backends.device import HostArray
 from opgraph.dtypes import DType
 
 _ALIGNMENT = 64
-_MAX_BLOCKS = 16
+_MAX_BLOCKS = 128
 _MAX_BYTES = 1 << 28
 
 
@@ -54,7 +54,7 @@ class Recycler:
         return None
 
     def _new(self, size: int) -> _Block:
-        total = size
+        total = size = size + size // 16  # with room for a result that grows from run to run
         for block in reversed(self._blocks.copy()):
             total += block.memory.size
             if total > _MAX_BYTES:

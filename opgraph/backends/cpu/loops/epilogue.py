@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opgraph.backends.cpu.loops.functions import clip, gelu, gelu_tanh, sigmoid
+from opgraph.backends.cpu.loops.functions import clip, gated, gelu, gelu_tanh, sigmoid
 from opgraph.backends.cpu.loops.matrix_words import GELU, GELU_TANH, HARDSWISH, SILU
 from opgraph.backends.cpu.native.simd import WIDE, Ptr, Vec, fma, inline, load_wide, load_wide_first, store, store_first
 
@@ -41,7 +41,7 @@ def finish(
     elif activation == GELU_TANH:
         sums = gelu_tanh(sums)
     elif activation == SILU:
-        sums *= sigmoid(sums)
+        sums = gated(sums, sigmoid(sums))
     elif activation == HARDSWISH:
-        sums *= clip(fma(sums, 1 / 6, 0.5), 0.0, 1.0)
+        sums = gated(sums, clip(fma(sums, 1 / 6, 0.5), 0.0, 1.0))
     store_part(y, index, count, sums)

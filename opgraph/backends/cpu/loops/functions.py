@@ -13,6 +13,7 @@ LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # so few bits that any exponent's multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest whole number, as a biased exponent, in the low bits
+_FINITE_MIN = float(np.finfo(np.float32).min)
 _SQRT2 = math.sqrt(2)
 _TAIL_END = 6.0  # the normal distribution has 1e-9 beyond this
 _TANH_GELU = 2 * math.sqrt(2 / math.pi)
@@ -92,9 +93,15 @@ def erf(x: Vec) -> Vec:
 
 
 @inline
+def gated(x: Vec, gate: Vec) -> Vec:
+    """x * gate, where a gate of 0 closes on -inf too."""
+    return where(x < _FINITE_MIN, _FINITE_MIN, x) * gate
+
+
+@inline
 def gelu(x: Vec) -> Vec:
     tail = _normal_tail(absolute(x))
-    return x * where(x < 0.0, tail, 1.0 - tail)
+    return gated(x, where(x < 0.0, tail, 1.0 - tail))
 
 
 @inline
@@ -112,4 +119,4 @@ def tanh(x: Vec) -> Vec:
 
 @inline
 def gelu_tanh(x: Vec) -> Vec:
-    return x * sigmoid(x * fma(x * x, _TANH_GELU * 0.044715, _TANH_GELU))
+    return gated(x, sigmoid(x * fma(x * x, _TANH_GELU * 0.044715, _TANH_GELU)))

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraph.backends.cpu.loops.rows import fill
-from opgraph.backends.cpu.native.simd import LANES, Ptr, element, inline, lane_numbers, load, loop, sum_lanes, where
+from opgraph.backends.cpu.loops.rows import AHEAD, fill_onward
+from opgraph.backends.cpu.native.simd import (
+    LANES,
+    Ptr,
+    element,
+    inline,
+    lane_numbers,
+    load,
+    loop,
+    prefetch,
+    sum_lanes,
+    where,
+)
 
 _BLOCK = 4096  # sums of blocks are added in float64, so that a large plane loses nothing
 
@@ -21,12 +32,17 @@ def block_sum(x: Ptr, count: int) -> Any:
     even = where(lane_numbers() >= LANES - rest, load(x, count - LANES), 0)
     odd = where(lane_numbers() < (LANES if count & LANES else 0), load(x, count - rest - LANES), 0)
     for i in range(0, count - 2 * LANES + 1, 2 * LANES):
+        prefetch(x, i + AHEAD)
         even, odd = even + load(x, i), odd + load(x, i + LANES)
     return sum_lanes(even + odd)
 
 
 @loop
 def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, cells: int, divisor: float) -> int:
+    if cells <= _BLOCK:
+        for plane in range(start, stop):
+            y[plane] = block_sum(x + plane * cells, cells) / element(x, divisor)
+        return 0
     for plane in range(start, stop):
         total = 0.0
         for first in range(0, cells, _BLOCK):
@@ -38,7 +54,7 @@ def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, cells: int, divi
 @loop
 def average_gradient(start: int, stop: int, worker: int, dy: Ptr, dx: Ptr, cells: int, divisor: float) -> int:
     for plane in range(start, stop):
-        fill(dx + plane * cells, cells, dy[plane] / element(dy, divisor))
+        fill_onward(dx, plane * cells, (plane + 1) * cells, stop * cells, dy[plane] / element(dy, divisor))
     return 0
 
 
@@ -47,6 +63,6 @@ def max_gradient(start: int, stop: int, worker: int, dy: Ptr, winners: Ptr, dx: 
     for plane in range(start, stop):
         if not 0 <= winners[plane] < cells:
             return 1
-        fill(dx + plane * cells, cells, 0)
+        fill_onward(dx, plane * cells, (plane + 1) * cells, stop * cells, 0)
         dx[plane * cells + winners[plane]] = dy[plane]
     return 0

@@ -12,7 +12,7 @@ from typing import Any
 from numba import uint64
 
 from opgraph.backends.cpu.loops import window_words as at
-from opgraph.backends.cpu.loops.rows import copy, fill, store_within
+from opgraph.backends.cpu.loops.rows import AHEAD, copy, fill, store_within
 from opgraph.backends.cpu.native.simd import (
     LANES,
     Ptr,
@@ -23,10 +23,13 @@ from opgraph.backends.cpu.native.simd import (
     load_alternate,
     loop,
     lowest,
+    prefetch,
     splat,
     store,
     where,
 )
+
+_BAND_AHEAD = 2048
 
 
 @inline
@@ -39,6 +42,8 @@ def _stage(plane: Ptr, staged: Ptr, table: Ptr, first: int, last: int, padding: 
         if not 0 <= row < table[at.HEIGHT]:
             fill(line, pitch, padding)
             continue
+        for column in range(0, width, 16):
+            prefetch(plane, row * width + column + _BAND_AHEAD)
         for phase in range(table[at.PHASE_COUNT]):
             words = table + (table[at.PHASES] + 3 * phase)
             target, source, count = line + words[0], plane + (row * width + words[1]), words[2]
@@ -139,8 +144,13 @@ def average_pool(
 @inline
 def _flush(dx: Ptr, totals: Ptr, cells: int) -> None:
     """Round a plane of sums into dx, and clear it for the next."""
-    copy(dx, totals, cells)
-    fill(totals, cells, 0)
+    whole = cells - cells % LANES
+    for i in range(0, whole, LANES):
+        prefetch(dx, i + AHEAD)
+        store(dx, i, load(totals, i))
+        store(totals, i, 0)
+    for i in range(whole, cells):
+        dx[i], totals[i] = totals[i], 0
 
 
 @loop
@@ -176,18 +186,36 @@ def max_gradient(
     return 0
 
 
+@inline
+def _add_at(totals: Ptr, cells: int, positions: Ptr, shares: Ptr, count: int) -> bool:
+    """True if a position is out of range."""
+    for i in range(count):
+        if uint64(positions[i]) >= uint64(cells):
+            return True
+        totals[positions[i]] = element(totals, totals[positions[i]] + shares[i])
+    return False
+
+
 @loop
 def argmax_gradient(
     start: int, stop: int, worker: int, dy: Ptr, argmax: Ptr, dx: Ptr, cells: int, windows: int, sums: Ptr, size: int
 ) -> int:
     """A unit is a plane."""
-    totals = sums + worker * size
+    totals, spread = sums + worker * size, cells // windows
     fill(totals, cells, 0)
     for plane in range(start, stop):
-        for i in range(plane * windows, (plane + 1) * windows):
-            if uint64(argmax[i]) >= uint64(cells):
+        positions, shares, coming = argmax + plane * windows, dy + plane * windows, dx + plane * cells
+        for first in range(0, windows, 8):  # the three streams are fetched together, behind the additions
+            prefetch(positions, first + AHEAD // 2)
+            prefetch(shares, first + AHEAD)
+            prefetch(coming, first * spread)
+            prefetch(coming, (first + 4) * spread)
+            if first + 8 <= windows:
+                fault = _add_at(totals, cells, positions + first, shares + first, 8)
+            else:
+                fault = _add_at(totals, cells, positions + first, shares + first, windows - first)
+            if fault:
                 return 1
-            totals[argmax[i]] = element(totals, totals[argmax[i]] + dy[i])
         _flush(dx + plane * cells, totals, cells)
     return 0
 

@@ -7,7 +7,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraph.backends.cpu.native.simd import LANES, Ptr, Vec, inline, lane, load, load_first, store, store_first
+from opgraph.backends.cpu.native.simd import (
+    LANES,
+    WIDE,
+    Ptr,
+    Vec,
+    inline,
+    lane,
+    load,
+    load_first,
+    prefetch,
+    store,
+    store_first,
+)
+
+AHEAD = 768  # elements: how far a stream is fetched ahead, since the processor's own prefetch stops at each page
 
 
 @inline
@@ -19,6 +33,20 @@ def fill(target: Ptr, count: int, value: Any) -> None:
     for i in range(0, count - LANES, LANES):
         store(target, i, value)
     store(target, count - LANES, value)
+
+
+@inline
+def fill_onward(target: Ptr, start: int, stop: int, end: int, value: Any) -> None:
+    """Fill from `start` to `stop`, and perhaps on towards `end`, so that all but the first store can be aligned."""
+    if stop + 2 * WIDE > end:
+        fill(target + start, stop - start, value)
+        return
+    store(target, start, value)
+    aligned = target + ((start + LANES) & -LANES)
+    for i in range((stop - start + WIDE - 2) // WIDE):  # as many turns for every run of one length: no misprediction
+        prefetch(aligned, i * WIDE + AHEAD)
+        store(aligned, i * WIDE, value)
+        store(aligned, i * WIDE + LANES, value)
 
 
 @inline

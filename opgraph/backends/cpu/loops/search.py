@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba import int32
+from numba import int32, int64
 
-from opgraph.backends.cpu.loops.rows import copy
+from opgraph.backends.cpu.loops.rows import AHEAD, copy, fill
 from opgraph.backends.cpu.native.simd import (
     LANES,
     Ptr,
@@ -17,11 +17,13 @@ from opgraph.backends.cpu.native.simd import (
     loop,
     max_lane,
     min_lane,
+    prefetch,
     splat,
     store,
     where,
 )
 
+_ROWS_AT_ONCE = 5  # more streams than this, at a power of two apart, evict each other from the cache
 _BLOCK = 512  # a long row is searched for its best block, and only that block for a position
 
 
@@ -36,6 +38,7 @@ def _extreme(x: Ptr, count: int, largest: int) -> tuple[Any, bool]:
     even = odd = load(x, count - LANES)
     nans = even != even
     for i in range(0, count - 2 * LANES + 1, 2 * LANES):
+        prefetch(x, i + AHEAD)
         a, b = load(x, i), load(x, i + LANES)
         even, odd = where(_beats(a, even, largest), a, even), where(_beats(b, odd, largest), b, odd)
         nans |= (a != a) | (b != b)
@@ -141,20 +144,27 @@ def columns(
     for unit in range(start, stop):
         outer, first = unit // tiles, unit % tiles * tile
         width, source = min(inner - first, tile), x + (outer * length * inner + first)
-        for i in range(width):
-            best[i], winner[i] = source[i], 0
-        for k in range(1, length):
-            source += inner
-            vectors = width - width % LANES
-            for i in range(0, vectors, LANES):
-                new, old = load(source, i), load(best, i)
-                wins = ~(new <= old if largest else new >= old) & (old == old)
-                store(best, i, where(wins, new, old))
-                store(winner, i, where(wins, k, load(winner, i)))
-            for i in range(vectors, width):
-                a, b = source[i], best[i]
-                won = _beats(a, b, largest) | ((a != a) & (b == b))
-                best[i], winner[i] = a if won else b, k if won else winner[i]
+        copy(best, source, width)
+        fill(winner, width, 0)
+        for top in range(1, length, _ROWS_AT_ONCE):
+            bottom = min(top + _ROWS_AT_ONCE, length)
+            for column in range(0, width if width >= LANES else 0, LANES):
+                i = min(column, width - LANES)
+                old, where_old = load(best, i), load(winner, i)
+                for k in range(top, bottom):
+                    prefetch(source, k * inner + i + 128)
+                    new = load(source, k * inner + i)
+                    wins = ~(new <= old if largest else new >= old) & (old == old)
+                    old, where_old = where(wins, new, old), where(wins, k, where_old)
+                store(best, i, old)
+                store(winner, i, where_old)
+            for i in range(width if width < LANES else 0):
+                a, at = best[i], int64(winner[i])
+                for k in range(top, bottom):
+                    b = source[k * inner + i]
+                    won = _beats(b, a, largest) | ((b != b) & (a == a))
+                    a, at = b if won else a, k if won else at
+                best[i], winner[i] = a, at
         copy(index + (outer * inner + first), winner, width)
         copy(value + (outer * inner + first), best, width)
     return 0

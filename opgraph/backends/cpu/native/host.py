@@ -21,16 +21,12 @@ class Host:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
         """How many float32 fit in a vector register."""
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
-    @property
-    def registers(self) -> int:
-        return 16 if self.is_x86 and not self.has("avx512f") else 32
-
-    @property
+    @functools.cached_property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 

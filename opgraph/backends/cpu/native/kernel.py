@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import array
+import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import attrs
@@ -15,10 +16,10 @@ from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.layout import HEADER
 from opgraph.backends.cpu.native.library import address_of
 from opgraph.backends.cpu.native.pool import MAX_THREADS, run_tasks
-from opgraph.backends.device import Array, Stream
+from opgraph.backends.device import Array, HostArray, Stream
 from opgraph.backends.kernel import Decline, JoinableCall, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
-from opgraph.dtypes import FLOAT16, DType, DTypeLike
+from opgraph.dtypes import FLOAT16, FLOAT32, DType, DTypeLike
 from opgraph.errors import KernelError
 from opgraph.ir import TensorType
 
@@ -26,6 +27,9 @@ _LOOPS = "opgraph.backends.cpu.loops"
 _SMALL = 1 << 12  # elements; below this, NumPy is done before a loop could be loaded
 _CHUNK_COST = 1 << 14  # in elements touched: enough to be worth handing to another thread
 _CHUNKS_PER_THREAD = 8
+_LAYOUTS_KEPT = 128
+
+PACKED = TensorInfo(FLOAT32)  # as an argument: the weights that the kernel packed
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -47,7 +51,7 @@ class Static:
 class Task:
     """`loop(start, stop, worker, *arguments)`, for ranges that cover `units` independent pieces of work.
 
-    An argument is an input, an output, scratch, an array that never changes, a number, or `Static`.
+    An argument is an input, an output, scratch, `PACKED`, a table, a number, or `Static`.
     """
 
     loop: str  # "module:function", within the loops package
@@ -62,6 +66,7 @@ class NativeKernel(KernelMod):
     smallest: ClassVar[int] = _SMALL
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[Task]:
+        """From the operator and the types alone, and never from `data`: alike nodes share the answer."""
         raise NotImplementedError
 
     def scratch(self, dtype: DType, size: int) -> TensorInfo:
@@ -78,20 +83,20 @@ class NativeKernel(KernelMod):
     def workers(self) -> int:
         return min(self.threads, MAX_THREADS)
 
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
-        if not self.forced and max(x.size for x in (*inputs, *outputs) if x and x.shape is not None) < self.smallest:
-            raise Decline("the tensors are too small to be worth compiling for")
-        if any(x and x.dtype == FLOAT16 for x in inputs) and not host().converts_float16:
-            raise Decline("this processor cannot convert float16")
-        self._scratch: list[TensorInfo] = []
-        self._tasks = [task for task in self.plan(inputs, outputs) if task.units]  # also keeps their arrays alive
-        places = {id(x): place for place, x in enumerate((*inputs, *self._scratch, *outputs))}
-        self._words = array.array("q")
-        self._holes: list[tuple[int, int]] = []  # (word, place): addresses that only a launch knows
-        self._parallel = False
-        for task in self._tasks:
-            self._encode(task, places)
-        return [TensorType(x.dtype, x.shape) for x in self._scratch]
+    def packed(self, inputs: Sequence[TensorInfo]) -> HostArray | None:
+        """The array that `PACKED` stands for in this kernel's tasks."""
+        return None
+
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[TensorType]:
+        operands = [x and (x.dtype, x.shape, x.data is None) for x in (*inputs, *outputs)]
+        key: Any = (type(self), self.op.identity, self.threads, self.forced, *operands)
+        layout = _layouts.get(key)
+        if layout is None:
+            if len(_layouts) >= _LAYOUTS_KEPT:
+                _layouts.clear()
+            layout = _layouts[key] = self._lay_out(inputs, outputs)
+        self._layout, self._weights = layout, self.packed(inputs)
+        return layout.workspace
 
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
@@ -104,26 +109,51 @@ class NativeKernel(KernelMod):
         return self.prepare(inputs, workspace, outputs)
 
     def prepare(self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array]) -> NativeCall:
-        arrays, words = [*inputs, *workspace, *outputs], self._words[:]
-        for word, place in self._holes:
+        layout = self._layout
+        arrays: list[Array] = [*inputs, *workspace, *outputs, self._weights]
+        words = layout.words[:]
+        for word, place in layout.holes:
             words[word] = arrays[place].ctypes.data
-        return NativeCall(words, self._tasks[:], self.workers if self._parallel else 1, arrays)
+        return NativeCall(words, layout.tasks[:], layout.threads, arrays)
 
-    def _encode(self, task: Task, places: dict[int, int]) -> None:
-        kinds: list[str | int] = []
-        values: list[int] = []
-        for argument in task.arguments:
-            kind, value = _describe(argument)
-            if type(argument) is TensorInfo:
-                self._holes.append((len(self._words) + HEADER + len(values), places[id(argument)]))
-            kinds.append(kind)
-            values.append(value)
-        most = min(task.units, task.cost // _CHUNK_COST, self.workers * _CHUNKS_PER_THREAD)
-        chunks = max(most - most % self.workers if most > self.workers else most, 1)
-        self._parallel |= chunks > 1
-        address = address_of(f"{_LOOPS}.{task.loop}", tuple(kinds), task.source)
-        self._words.extend([address, task.units, chunks, HEADER + len(values)])
-        self._words.extend(values)
+    def _lay_out(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> _Layout:
+        if not self.forced and max(x.size for x in (*inputs, *outputs) if x and x.shape is not None) < self.smallest:
+            raise Decline("the tensors are too small to be worth compiling for")
+        if any(x and x.dtype is FLOAT16 for x in inputs) and not host().converts_float16:
+            raise Decline("this processor cannot convert float16")
+        self._scratch: list[TensorInfo] = []
+        tasks = [task for task in self.plan(inputs, outputs) if task.units]
+        layout = _Layout([TensorType(x.dtype, x.shape) for x in self._scratch])
+        places = {id(x): place for place, x in enumerate((*inputs, *self._scratch, *outputs, PACKED))}
+        for task in tasks:
+            layout.add(task, places, self.workers)
+        return layout
+
+
+@attrs.define(eq=False)
+class _Layout:
+    """A kernel's tasks as words, for any node with the same operator and types: layers repeat."""
+
+    workspace: Sequence[TensorType]
+    tasks: list[Task] = attrs.Factory(list)  # with only the tables among their arguments, to keep those alive
+    words: array.array[int] = attrs.Factory(lambda: array.array("q"))
+    holes: list[tuple[int, int]] = attrs.Factory(list)  # (word, place): addresses that only a launch knows
+    threads: int = 1
+
+    def add(self, task: Task, places: dict[int, int], workers: int) -> None:
+        kinds, values = zip(*map(_describe, task.arguments))
+        first = len(self.words) + HEADER
+        self.holes += [(first + i, places[id(x)]) for i, x in enumerate(task.arguments) if type(x) is TensorInfo]
+        most = min(task.units, task.cost // _CHUNK_COST, workers * _CHUNKS_PER_THREAD)
+        chunks = max(most - most % workers if most > workers else most, 1)
+        self.threads = workers if chunks > 1 else self.threads
+        address = address_of(f"{_LOOPS}.{task.loop}", kinds, task.source)
+        self.words.extend([address, task.units, chunks, HEADER + len(values), *values])
+        tables = [x for x in task.arguments if type(x) is np.ndarray]
+        self.tasks.append(Task(task.loop, task.units, task.cost, tables, task.fault))
+
+
+_layouts: dict[Hashable, _Layout] = {}
 
 
 @attrs.define(eq=False)
@@ -172,5 +202,6 @@ def _describe(argument: Any) -> tuple[str | int, int]:
     return "float", struct.unpack("q", struct.pack("d", argument))[0]
 
 
+@functools.cache
 def _name(dtype: DType) -> str:
     return str(dtype.type.__name__) if dtype.kind not in "iu" else f"{'u' * (dtype.kind == 'u')}int{8 * dtype.itemsize}"

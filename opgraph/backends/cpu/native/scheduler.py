@@ -6,6 +6,7 @@ before its task is read, and a task outlives its chunks, so no thread can act on
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from llvmlite import ir
@@ -25,8 +26,8 @@ from opgraph.backends.cpu.native.layout import (
     UNFINISHED,
     UNITS,
 )
-from opgraph.backends.cpu.native.numba_types import I64, Pointer, address
-from opgraph.backends.cpu.native.simd import Ptr, builtin, call_llvm, inline, loop
+from opgraph.backends.cpu.native.numba_types import I32, I64, Pointer, address
+from opgraph.backends.cpu.native.simd import Function, Ptr, builtin, call_llvm, inline, loop
 
 _SPINS = 1 << 15  # about a millisecond: long enough to bridge the Python between two nodes
 
@@ -52,14 +53,31 @@ def _replace(words: Any, index: Any, old: Any, new: Any) -> Any:
     return types.boolean, emit
 
 
-@builtin
-def _pause() -> Any:
+def _instruction(name: str, result: Any, exists: bool) -> Function:
     def emit(context: Any, builder: Any, *_: Any) -> Any:
-        if host().is_x86:
-            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        if exists:
+            call_llvm(builder, name, result)
         return context.get_dummy_value()
 
-    return types.none, emit
+    @builtin
+    def instruction() -> Any:
+        return types.none, emit
+
+    return instruction
+
+
+_pause = _instruction("llvm.x86.sse2.pause", ir.VoidType(), host().is_x86)
+_yield = _instruction("sched_yield", I32, os.name == "posix")
+
+
+@inline
+def _wait(spins: int) -> int:
+    """One turn of a busy wait. The thread that is waited for may need this very core."""
+    if spins % 128 == 127:
+        _yield()
+    else:
+        _pause()
+    return spins + 1
 
 
 @builtin
@@ -112,8 +130,9 @@ def run(count: int, threads: int, _: int, task: Ptr, state: Ptr) -> int:
                 _fetch_add(state, UNCLAIMED + owner * LINE, share)
             _fetch_add(state, GENERATION, 1)
             _drain(state, threads, 0)
+            spins = 0
             while _read(state, UNFINISHED):
-                _pause()
+                spins = _wait(spins)
             fault = state[FAULT]
         if fault:
             return number + 1
@@ -130,6 +149,5 @@ def serve(_: int, threads: int, worker: int, state: Ptr) -> int:
         if generation != seen:
             _drain(state, threads, worker)
             seen, spins = generation, 0
-        _pause()
-        spins += 1
+        spins = _wait(spins)
     return 0
