@@ -26,12 +26,12 @@ def normal(rng, *shape, nan=0.0):
     return x
 
 
-def agree(op, *arrays, constants=()):
+def agree(op, *arrays, constants=(), kernel="numba"):
     g = og.Graph()
     feeds = {f"x{i}": x for i, x in enumerate(arrays) if x is not None and i not in constants}
     g.output(y=op(*(g.input(f"x{i}", x.dtype, x.shape) if f"x{i}" in feeds else x for i, x in enumerate(arrays))))
     expected = og.compile(g, tuned=False).run(feeds)["y"]
-    first, second = (og.compile(g, threads=n, kernels={op.op_name: "numba"}).run(feeds)["y"] for n in (1, 3))
+    first, second = (og.compile(g, threads=n, kernels={op.op_name: kernel}).run(feeds)["y"] for n in (1, 3))
     where = f"{op} on {[None if x is None else x.shape for x in arrays]}"
     np.testing.assert_array_equal(first, second, f"{where} depends on the thread count")
     np.testing.assert_allclose(first, expected, 2e-5, 1e-5 * (1 + np.nanmax(abs(expected), initial=0)), err_msg=where)
@@ -92,6 +92,18 @@ def test_convolution(rng):
         op = tuned.ChannelsLastConv(group=group, **attributes, **epilogue(rng))
         shape = og.Graph().apply(op, x, w).shape
         agree(op, x, w, maybe(rng, normal(rng, group * filters)), maybe(rng, normal(rng, *shape)), constants=(1, 2))
+
+
+def test_winograd(rng):
+    for _ in range(25):
+        channels, filters = rng.choice([32, 48, 160]), rng.choice([32, 37, 70])
+        x = normal(rng, rng.randint(1, 2), rng.randint(3, 25), rng.randint(3, 25), channels, nan=0.5)
+        w = normal(rng, filters, channels, 3, 3)
+        op = tuned.ChannelsLastConv(pads=rng.choices([0, 1, 1, 2], k=4), **epilogue(rng))
+        if op.activation == "clip":
+            w /= 20  # the tolerance follows the largest output, which a clip hides
+        extras = maybe(rng, normal(rng, filters)), maybe(rng, normal(rng, *og.Graph().apply(op, x, w).shape))
+        agree(op, x, w, *extras, constants=(1, 2), kernel="winograd")
 
 
 def test_pools(rng):

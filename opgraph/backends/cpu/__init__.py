@@ -11,4 +11,5 @@ from opgraph.backends.cpu import (  # noqa: F401
     pooling,
     transpose,
     unique,
+    winograd,
 )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.matrix import WeightedProduct, panel_count
+from opgraph.backends.cpu.matrix import WeightedProduct, pack_weights, panel_count
 from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
@@ -35,32 +35,38 @@ class Conv(WeightedProduct):
     def is_depthwise(self, w: tuple[int, ...]) -> bool:
         return bool(w[1] == 1 < w[0] == self.op.group)
 
-    def arrange(self, w: HostArray) -> HostArray:
+    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
         groups = 1 if self.is_depthwise(w.shape) else self.op.group
-        return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
+        return pack_weights(w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1), bias)
 
-    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        (x, w, _, residual), [y] = inputs, outputs
+    def windows(self, inputs: Sequence[TensorInfo]) -> Sequence[Window]:
+        x, w, _, residual = inputs
         if not x.size or not w.size:
             raise Decline("there is nothing to sum")
         windows = self.op.windows(x.shape[1:-1], w.shape[2:])
         self.require_unbroadcast(residual, (x.shape[0], *(window.count for window in windows), w.shape[0]))
-        rows, columns = _two_axes(windows)
+        return _two_axes(windows)
+
+    def padded(self, x: TensorInfo, rows: Window, columns: Window) -> tuple[list[Task], TensorInfo, int, int]:
+        """The task that pads x, if one is needed; the result; its lines in an image; and their pitch."""
+        images, channels = x.shape[0], x.shape[-1]
+        height, line = rows.before + rows.length + rows.after, columns.length * channels
+        pitch = line + (columns.before + columns.after) * channels
+        if images * height * pitch == x.size:
+            return [], x, height, pitch
+        padded = self.scratch(FLOAT32, images * height * pitch)
+        arguments = (x, padded, rows.length, line, height, rows.before, columns.before * channels, pitch)
+        return [Task("channels_last:pad", images * height, padded.size, arguments)], padded, height, pitch
+
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (x, w, _, residual), [y], (rows, columns) = inputs, outputs, self.windows(inputs)
         images, channels, groups = x.shape[0], x.shape[-1], self.op.group
         if self.is_depthwise(w.shape):
             arguments = (x, PACKED, y, _words(rows), _words(columns), channels, *self.epilogue(y, residual))
             return [Task("channels_last:depthwise", images * rows.count, 4 * y.size, arguments)]
 
-        tasks, height, pitch = [], rows.length, columns.length * channels
-        if rows.before or rows.after or columns.before or columns.after:
-            height, line = height + rows.before + rows.after, pitch
-            pitch += (columns.before + columns.after) * channels
-            padded = self.scratch(FLOAT32, images * height * pitch)
-            arguments = (x, padded, rows.length, line, height, rows.before, columns.before * channels, pitch)
-            tasks.append(Task("channels_last:pad", images * height, padded.size, arguments))
-            x = padded
-
-        pixels = _grid(
+        tasks, x, height, pitch = self.padded(x, rows, columns)
+        pixels = grid(
             (images, height * pitch), (rows.count, rows.stride * pitch), (columns.count, columns.stride * channels)
         )
         taps = [(rows.kernel, rows.dilation * pitch), (columns.kernel, columns.dilation * channels)]
@@ -69,11 +75,11 @@ class Conv(WeightedProduct):
         while taps and (taps[-1][1] == length or taps[-1][0] == 1):  # taps that lie side by side make one segment
             length *= taps.pop()[0]
         operands, starts = (x, PACKED, y), np.concatenate([pixels, pixels[:1].repeat(TILE_ROWS)])
-        layout: dict[str, Any] = {"batches": batches, "segments": _grid(*taps)}
+        layout: dict[str, Any] = {"batches": batches, "segments": grid(*taps)}
         return [*tasks, self.product(operands, starts, length, filters, pitch=y.shape[-1], residual=residual, **layout)]
 
 
-def _grid(*axes: tuple[int, int]) -> HostArray:
+def grid(*axes: tuple[int, int]) -> HostArray:
     """The offsets of a grid's points, row-major, from each axis's count and step."""
     offsets = np.zeros(1, np.int64)
     for count, step in axes:

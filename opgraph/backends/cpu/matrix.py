@@ -29,19 +29,20 @@ def panel_count(columns: int) -> int:
     return -(-columns // panel_width())
 
 
-def pack_weights(weights: HostArray, bias: HostArray | None) -> HostArray:
-    """From [groups, depth..., columns], with any strides."""
+def pack_weights(weights: HostArray, bias: HostArray | None, groups_inside: bool = False) -> HostArray:
+    """From [groups, depth..., columns], with any strides. In memory, the groups come first unless `groups_inside`."""
     groups, *depth, columns = weights.shape
     width = panel_width()
     shape = (groups, panel_count(columns), math.prod(depth) + 1, width)
     memory = np.zeros(math.prod(shape) + 16, np.float32)
-    packed = memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+    flat = memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)]
+    packed = flat.reshape(shape[1], groups, *shape[2:]).swapaxes(0, 1) if groups_inside else flat.reshape(shape)
     for panel, first in enumerate(range(0, columns, width)):
         part = weights[..., first : first + width]
         packed[:, panel, 1:, : part.shape[-1]] = part.reshape(groups, -1, part.shape[-1])
         if bias is not None:
             packed[:, panel, 0, : part.shape[-1]] = bias.reshape(groups, columns)[:, first : first + width]
-    return packed
+    return flat
 
 
 def row_starts(rows: int, pitch: int) -> HostArray:
@@ -90,8 +91,7 @@ class Product(NativeKernel):
 class WeightedProduct(Product):
     """For the inputs (x, w, bias, residual), where w and the bias are constants."""
 
-    def arrange(self, w: HostArray) -> HostArray:
-        """The weights as [groups, depth..., columns]."""
+    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
         raise NotImplementedError
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
@@ -103,7 +103,7 @@ class WeightedProduct(Product):
     def packed(self, inputs: Sequence[TensorInfo]) -> HostArray:
         _, w, bias, _ = inputs
         if not self._packed and w.data is not None:
-            self._packed.append(pack_weights(self.arrange(w.data), bias and bias.data))
+            self._packed.append(self.pack(w.data, bias and bias.data))
         return self._packed[0]
 
     def require_unbroadcast(self, residual: TensorInfo | None, product: tuple[int, ...]) -> None:
@@ -119,8 +119,8 @@ def _require_depth(depth: int) -> None:
 
 @numba_kernel("_Linear")
 class Linear(WeightedProduct):
-    def arrange(self, w: HostArray) -> HostArray:
-        return (w.T if self.op.transposed else w)[None]
+    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
+        return pack_weights((w.T if self.op.transposed else w)[None], bias)
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         (x, w, _, residual), [y] = inputs, outputs
