@@ -30,15 +30,19 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/models.py
 
 # These two install nothing, so that they work offline: PYTHON must have the packages. See docs/gpu.md.
+test-gpu bench-gpu: export PYTHONPATH = $(CURDIR)
 test-gpu: export OPGRAPH_TEST_GPU = 1
+test-gpu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
+test-gpu: export PYTEST_PLUGINS = opgraph.testing.pytest_plugin
 test-gpu:
-	PYTHONPATH=. $(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest -q
 	for tool in memcheck racecheck; do \
-		PYTHONPATH=. compute-sanitizer --tool $$tool --error-exitcode 1 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(PYTHON) -m pytest -q tests/gpu/test_tuned_kernels.py || exit 1; \
 	done
 
 bench-gpu:
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/gpu.py

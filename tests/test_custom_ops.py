@@ -193,6 +193,14 @@ def test_a_kernel_is_held_to_the_rule(kernel, message):
         one_node("Mine", "float32[N, 3]").run({"x0": X})
 
 
+@pytest.mark.parametrize("phase", ["init", "resize"])
+def test_a_returned_decline_counts(phase):
+    same_shape_op()
+    og.register_kernel("Mine")(type("Shy", (og.KernelMod,), {phase: lambda self, *_: og.Decline("not today")}))
+    with pytest.raises(og.KernelError, match="Shy declined: not today"):
+        one_node("Mine", "float32[2, 3]").call([X])
+
+
 def test_a_data_dependent_size_is_held_to_its_bounds():
     @og.register_op("Positive")
     class Positive(og.Primitive):

@@ -224,6 +224,19 @@ def test_a_child_after_a_threaded_run(method):
     pools_correctly(exe, 2)
 
 
+def test_dropped_results_of_ever_new_sizes_do_not_pile_up():
+    g = og.Graph()
+    g.output(y=-g.input("x", "int8[N]"))
+    exe, data = og.compile(g), np.ones(4_000_000, "int8")
+    tracemalloc.start()
+    try:
+        for size in np.geomspace(100_000, data.size, 200).astype(int):
+            exe.run({"x": data[:size]})
+        assert tracemalloc.get_traced_memory()[0] < 8 * data.size
+    finally:
+        tracemalloc.stop()
+
+
 def test_memory_stays_flat_over_many_shapes():
     g = og.Graph()
     g.output(y=ops.Unique()(g.input("x", "int64[N]") + 1)[0] * 2)

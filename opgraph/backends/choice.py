@@ -64,12 +64,20 @@ def failure(node: Node, kernel: str, error: Exception) -> OpGraphError:
     return KernelError(f"{node.label}: the kernel {kernel!r} {what}" + (f"\n  at {node.origin}" * bool(node.origin)))
 
 
+def _unless_declined(answer: Any) -> Any:
+    """A Decline that is returned counts as raised: ignoring it would run a kernel that said no."""
+    if isinstance(answer, Decline):
+        raise answer
+    return answer
+
+
 class Candidates:
     """The kernels that may run one node. Each is initialised once, when it is first tried."""
 
     def __init__(self, node: Node, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
         self._node, self._settings, self._compile = node, settings, compile
         self._initialised: dict[int, KernelMod | str] = {}
+        self._latest: tuple[object, Chosen, object] | None = None
         self._late_refusals: dict[Hashable, str] = {}
         name, device = node.op.op_name, find_device(settings.device)
         self._options = [(kernel, device) for kernel in kernels_for(name, device.kind, settings)]
@@ -84,18 +92,24 @@ class Candidates:
 
     def resized(self, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]) -> Chosen:
         shapes = tuple([x and x.shape for x in inputs])
+        problem = shapes, [y.shape for y in outputs], [x and id(x.data) for x in inputs]
+        latest = self._latest
+        if latest and latest[0] == problem:  # as for most nodes, when only one of a graph's sizes changes
+            return latest[1]
 
         def resize(index: int, initialised: KernelMod) -> tuple[KernelMod, Sequence[TensorType]]:
             if self._late_refusals and (reason := self._late_refusals.get((index, shapes))) is not None:
                 raise Decline(reason)
             kernel = object.__new__(type(initialised))  # a shallow copy, at a fifth of the cost of copy.copy
             kernel.__dict__.update(initialised.__dict__)
-            workspace = kernel.resize(cast("Sequence[TensorInfo]", inputs), outputs) or ()
+            workspace = _unless_declined(kernel.resize(cast("Sequence[TensorInfo]", inputs), outputs)) or ()
             if workspace and not all(isinstance(type, TensorType) and type.is_static for type in workspace):
                 raise WrongResult(f"must ask for workspace with a list of og.TensorType, not {workspace!r}")
             return kernel, workspace
 
-        return self._choose(resize, shapes)
+        chosen = self._choose(resize, shapes)
+        self._latest = problem, chosen, inputs  # the inputs keep their data, and so its ids, alive
+        return chosen
 
     def _choose(self, prepare: Callable[[int, KernelMod], tuple[KernelMod, Any]], shapes: Hashable) -> Chosen:
         refusals: list[str] = []
@@ -130,7 +144,9 @@ class Candidates:
         inputs: list[Any] = [tensor and TensorInfo(tensor.type.dtype, data=tensor.data) for tensor in node.inputs]
         try:
             with device.in_order():
-                kernel.init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs])
+                _unless_declined(
+                    cast(Any, kernel).init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs])
+                )
         except Decline as reason:
             return str(reason) or "no reason given"
         return kernel
@@ -139,6 +155,7 @@ class Candidates:
         if len(self._late_refusals) >= _MAX_LATE_REFUSALS:
             self._late_refusals.clear()
         self._late_refusals[index, shapes] = why
+        self._latest = None
 
     def _describe_lack(self, refusals: list[str]) -> str:
         name, device = self._node.op.op_name, find_device(self._settings.device).kind

@@ -40,9 +40,9 @@ class Blueprint:
         self.last_use = {tensor: index for index, node in enumerate(program.nodes) for tensor in node.inputs}
         self.last_use.update(dict.fromkeys(program.outputs.values(), len(program.nodes)))
         self.folded = {node for node in program.nodes if node.is_settled and all(t.is_known for t in node.outputs)}
-        for node in program.nodes:
-            if node not in self.folded:
-                self.candidates(node).first()  # a node with no kernel is an error now, not at the first run
+        # A node with no kernel is an error now, not at the first run.
+        kernels = {node: self.candidates(node).first().kernel for node in program.nodes if node not in self.folded}
+        self.views = {node: kernel.device for node, kernel in kernels.items() if kernel.is_view}
 
     def candidates(self, node: Node) -> Candidates:
         found = self._candidates.get(node)
@@ -178,14 +178,14 @@ class Planner:
             for tensor, shape in zip(node.outputs, sizes):
                 shapes.set_value(tensor, np.empty(shape, tensor.type.dtype))
             return
+        if node in self._blueprint.views and None not in sizes and node.inputs[0]:
+            device, stage.notes[node] = self._blueprint.views[node], "view"
+            self._homes[node.outputs[0]] = {device: self._buffer(node.inputs[0], device).view(sizes[0])}
+            return
         infos = [t and TensorInfo(t.type.dtype, shapes.shape(t), shapes.value(t)) for t in node.inputs]
         results = [TensorInfo(tensor.type.dtype, shape) for tensor, shape in zip(node.outputs, sizes)]
         chosen = self._blueprint.candidates(node).resized(infos, results)
         device, op = chosen.kernel.device, node.op
-        if chosen.kernel.is_view and None not in sizes and node.inputs[0]:
-            stage.notes[node] = "view"
-            self._homes[node.outputs[0]] = {device: self._buffer(node.inputs[0], device).view(sizes[0])}
-            return
         host = self._blueprint.host
         inputs = [
             t

@@ -1,14 +1,13 @@
 """ONNX's own cases for single operators, as far as their dtypes are ours."""
 
 import functools
-import os
-import pickle
 import re
 import warnings
 
 import numpy as np
 import onnx
 import pytest
+from onnx.backend.test.case.node import collect_testcases
 
 from opgraph import dtypes
 
@@ -33,15 +32,9 @@ DIFFERENT = {
 
 @functools.cache
 def all_cases():
-    """By name. Making them takes seconds; OPGRAPH_NODE_CASES may name a pickled list of them instead."""
-    if path := os.environ.get("OPGRAPH_NODE_CASES"):
-        with open(path, "rb") as file:
-            cases = pickle.load(file)
-    else:
-        from onnx.backend.test.case.node import collect_testcases
-
-        with warnings.catch_warnings(action="ignore"):
-            cases = collect_testcases()
+    """By name. Making them takes seconds."""
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases()
     return {case.name: case for case in cases}
 
 

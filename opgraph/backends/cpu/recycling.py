@@ -17,6 +17,7 @@ from opgraph.dtypes import DType
 
 _ALIGNMENT = 64
 _MAX_BLOCKS = 128
+_MAX_IDLE = 6  # kept when none fits, so that ever new sizes do not pile up
 _MAX_BYTES = 1 << 28
 
 
@@ -55,9 +56,11 @@ class Recycler:
 
     def _new(self, size: int) -> _Block:
         total = size = size + size // 16  # with room for a result that grows from run to run
+        idle = 0
         for block in reversed(self._blocks.copy()):
             total += block.memory.size
-            if total > _MAX_BYTES:
+            idle += block.references() == _UNUSED
+            if total > _MAX_BYTES or idle > _MAX_IDLE:
                 self._claim(block)
         memory = np.empty(size, np.uint8)
         return _Block(memory, -memory.ctypes.data % _ALIGNMENT)
