@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Kind: TypeAlias = Literal["symbol", "floordiv", "min", "max", "broadcast"]
 Monomial: TypeAlias = tuple["Atom", ...]  # sorted, with an atom once for each power; () is the constant term
 
-_RESULTS_KEPT = 1024  # for each of the operators: the layers of a model repeat the same arithmetic
+_RESULTS_KEPT = 256  # for each of the operators: the layers of a model repeat the same arithmetic
 _by_key = operator.attrgetter("key")
 
 
