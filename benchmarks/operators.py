@@ -1,4 +1,4 @@
-"""The founding operators through `exe.run`, beside PyTorch, onnxruntime, NumPy, pandas and a plain read."""
+"""The founding operators through `exe.run`, beside PyTorch, onnxruntime, NumPy, pandas and a plain pass."""
 
 import argparse
 
@@ -198,15 +198,15 @@ def check(name, ours, theirs):
             )
 
 
-def plain_read(size):
+def plain_passes(size):
     data = torch.ones(size // 4)
-    return data.sum
+    return {"read": data.sum, "write": lambda: data.fill_(1)}
 
 
 def main():
     torch.set_num_threads(ARGS.threads)
     print(f"{processor()}, {ARGS.threads} threads, {ARGS.dtype}; milliseconds\n")
-    print("| Operator | Input | opgraph | Fastest peer | Ratio | Plain read |\n| --- | --- | --- | --- | --- | --- |")
+    print("| Operator | Input | opgraph | Fastest peer | Ratio | Plain read | Plain write |\n" + "| --- " * 7 + "|")
     ratios = []
     for name, make, arguments in rows():
         if ARGS.only not in name:
@@ -221,14 +221,15 @@ def main():
             check(f"{name} against {key}", ours, call())
         # Only MaxPoolGrad among the gradients reads x, and none reads y.
         read = [inputs[0], inputs[2]] if name == "MaxPoolGrad" else inputs["Grad" in name :]
-        moved = plain_read(sum(x.nbytes for x in (*read, *ours)))
+        moved = plain_passes(sum(x.nbytes for x in (*read, *ours)))
         del ours
-        times = race({"ours": lambda exe=exe, feeds=feeds: exe.run(feeds), "read": moved, **peers}, rounds=5)
+        times = race({"ours": lambda exe=exe, feeds=feeds: exe.run(feeds), **moved, **peers}, rounds=5)
         best = min(peers, key=times.get)
         ratios.append(times[best] / times["ours"])
         shape = "x".join(map(str, arguments[0])) + "".join(f", {more}" for more in arguments[1:])
         ms = {key: f"{seconds * 1e3:.2f}" for key, seconds in times.items()}
-        print(f"| {name} | {shape} | {ms['ours']} | {ms[best]} {best} | {ratios[-1]:.2f}x | {ms['read']} |", flush=True)
+        cells = name, shape, ms["ours"], f"{ms[best]} {best}", f"{ratios[-1]:.2f}x", ms["read"], ms["write"]
+        print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}x; lowest {min(ratios):.2f}x")
 
 

@@ -1,5 +1,6 @@
 """What opgraph costs beside the kernels: a node, a run, building a graph, and new shapes."""
 
+import gc
 import resource
 import statistics
 import time
@@ -42,9 +43,12 @@ def show(title, times, per=1):
 
 
 def seconds_to_build(length):
+    gc.collect()
     start = time.perf_counter()
-    chain(length, "N")
-    return time.perf_counter() - start
+    graph = chain(length, "N")
+    seconds = time.perf_counter() - start
+    del graph  # freeing it is no part of building it
+    return seconds
 
 
 def peak_megabytes_over_shapes():
@@ -66,8 +70,8 @@ def main():
     x, w = FEEDS.values()
     add, search, matrix = ops.Add(), ops.ArgMaxWithValue(axis=1), np.eye(3)
     calls = {"add(x, w)": lambda: add(x, w), "ops.Relu()(x)": lambda: ops.Relu()(x), "argmax": lambda: search(matrix)}
-    show("A direct call", race(calls))
-    pairs = [(seconds_to_build(10_000), seconds_to_build(100_000)) for _ in range(3)]
+    show("A direct call", race(calls, rounds=15))
+    pairs = [(seconds_to_build(10_000), seconds_to_build(100_000)) for _ in range(9)]
     small, large = map(statistics.median, zip(*pairs))
     print(f"Building 10,000 nodes: {small:.2f} s; 100,000: {large:.2f} s ({large / small:.1f}x)")
 

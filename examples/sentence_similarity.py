@@ -1,6 +1,6 @@
 """Rank sentences by how near they are in meaning to the first, with all-MiniLM-L6-v2.
 
-    pip install huggingface_hub tokenizers
+    pip install huggingface_hub "tokenizers<1"
     python examples/sentence_similarity.py ["a query" "a sentence" "another" ...]
 
 The first run downloads the model (90 MB) from Hugging Face.

@@ -159,3 +159,9 @@ def test_small_tensors_compile_nothing_and_large_ones_are_tuned():
     assert "array on cpu" in exe.explain() and "numba declined: the tensors are too small" in exe.explain()
     exe.run({"x": np.ones((2000, 64), "float32")})
     assert "numba on cpu" in exe.explain()
+
+
+@pytest.mark.parametrize("cells", [15, 16, 17, 32, 49, 64, 128, 129])
+def test_the_average_gradient_of_many_short_planes(rng, cells):
+    x = np.zeros((3, 701, cells), "float32")
+    agree(ops.GlobalPoolGrad(mode="avg_exclude_padding"), x, ordinary(rng, (3, 701, 1), x.dtype))

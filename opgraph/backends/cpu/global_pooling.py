@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 from opgraph import ops
 from opgraph.backends.cpu.argmax import search_rows
+from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel
 from opgraph.backends.kernel import TensorInfo
-from opgraph.dtypes import INT64
+from opgraph.dtypes import FLOAT32, INT64
+
+_SHORT_PLANE = 128  # cells
 
 
 @numba_kernel("GlobalPool", "GlobalAveragePool", "GlobalMaxPool")
@@ -31,4 +34,6 @@ class GlobalPoolGrad(NativeKernel):
             fault = f"workspace must be in [0, {cells - 1}]"
             return [Task("global_pooling:max_gradient", dy.size, dx.size, (dy, winners, dx, cells), fault)]
         divisor = float(self.op.divisor(dx.shape[2:]))
-        return [Task("global_pooling:average_gradient", dy.size, dx.size, (dy, dx, cells, divisor))]
+        is_short = 2 * host().lanes <= cells <= _SHORT_PLANE and dx.dtype == FLOAT32
+        loop = "short_average_gradient" if is_short else "average_gradient"
+        return [Task(f"global_pooling:{loop}", dy.size, dx.size, (dy, dx, cells, divisor))]

@@ -24,6 +24,7 @@ from opgraph.backends.cpu.native.simd import (
     loop,
     lowest,
     prefetch,
+    prefetch_to_write,
     splat,
     store,
     where,
@@ -146,7 +147,7 @@ def _flush(dx: Ptr, totals: Ptr, cells: int) -> None:
     """Round a plane of sums into dx, and clear it for the next."""
     whole = cells - cells % LANES
     for i in range(0, whole, LANES):
-        prefetch(dx, i + AHEAD)
+        prefetch_to_write(dx, i + AHEAD)
         store(dx, i, load(totals, i))
         store(totals, i, 0)
     for i in range(whole, cells):
@@ -208,8 +209,8 @@ def argmax_gradient(
         for first in range(0, windows, 8):  # the three streams are fetched together, behind the additions
             prefetch(positions, first + AHEAD // 2)
             prefetch(shares, first + AHEAD)
-            prefetch(coming, first * spread)
-            prefetch(coming, (first + 4) * spread)
+            prefetch_to_write(coming, first * spread)
+            prefetch_to_write(coming, (first + 4) * spread)
             if first + 8 <= windows:
                 fault = _add_at(totals, cells, positions + first, shares + first, 8)
             else:

@@ -12,11 +12,13 @@ from opgraph.backends.cpu.native.simd import (
     WIDE,
     Ptr,
     Vec,
+    element,
     inline,
     lane,
     load,
     load_first,
-    prefetch,
+    prefetch_to_write,
+    splat_wide,
     store,
     store_first,
 )
@@ -41,12 +43,11 @@ def fill_onward(target: Ptr, start: int, stop: int, end: int, value: Any) -> Non
     if stop + 2 * WIDE > end:
         fill(target + start, stop - start, value)
         return
-    store(target, start, value)
-    aligned = target + ((start + LANES) & -LANES)
+    wide, aligned = splat_wide(element(target, value)), target + ((start + WIDE) & -WIDE)
+    store(target, start, wide)
     for i in range((stop - start + WIDE - 2) // WIDE):  # as many turns for every run of one length: no misprediction
-        prefetch(aligned, i * WIDE + AHEAD)
-        store(aligned, i * WIDE, value)
-        store(aligned, i * WIDE + LANES, value)
+        prefetch_to_write(aligned, i * WIDE + AHEAD)
+        store(aligned, i * WIDE, wide)
 
 
 @inline

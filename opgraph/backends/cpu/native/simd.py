@@ -241,11 +241,16 @@ def _convert(builder: Any, lanes: Any, given: Any, wanted: Any) -> Any:
     return (builder.sext if wanted.bitwidth > given.bitwidth else builder.trunc)(lanes, target)
 
 
-@builtin
-def splat(scalar: Any) -> Any:
-    """A vector of one value."""
-    element = types.unliteral(scalar)
-    return Vector(element, LANES), lambda c, b, s, args: _splat(b, c.cast(b, args[0], scalar, element), LANES)
+def _splatter(lanes: int) -> Function:
+    @builtin
+    def splat(scalar: Any) -> Any:
+        element = types.unliteral(scalar)
+        return Vector(element, lanes), lambda c, b, s, args: _splat(b, c.cast(b, args[0], scalar, element), lanes)
+
+    return splat
+
+
+splat, splat_wide = _splatter(LANES), _splatter(WIDE)  # a vector of one value
 
 
 @builtin
@@ -325,14 +330,19 @@ def bits_of(value: Any) -> Any:
     return types.uint64, emit
 
 
-@builtin
-def prefetch(pointer: Any, index: Any) -> Any:
-    """Start to fetch an element, which need not exist."""
+def _prefetcher(writes: bool) -> Function:
+    @builtin
+    def prefetch(pointer: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            at = builder.gep(args[0], [context.cast(builder, args[1], index, types.int64)])
+            at = builder.bitcast(at, ir.IntType(8).as_pointer())
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), at, I32(int(writes)), I32(3), I32(1))
+            return context.get_dummy_value()
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        at = builder.gep(args[0], [context.cast(builder, args[1], index, types.int64)])
-        at = builder.bitcast(at, ir.IntType(8).as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(3), I32(1))
-        return context.get_dummy_value()
+        return types.none, emit
 
-    return types.none, emit
+    return prefetch
+
+
+# (pointer, index): start to fetch an element, which need not exist.
+prefetch, prefetch_to_write = _prefetcher(writes=False), _prefetcher(writes=True)
