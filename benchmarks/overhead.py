@@ -4,6 +4,7 @@ import gc
 import resource
 import statistics
 import time
+import timeit
 
 import numpy as np
 from onnx.helper import make_node
@@ -71,9 +72,15 @@ def main():
     add, search, matrix = ops.Add(), ops.ArgMaxWithValue(axis=1), np.eye(3)
     calls = {"add(x, w)": lambda: add(x, w), "ops.Relu()(x)": lambda: ops.Relu()(x), "argmax": lambda: search(matrix)}
     show("A direct call", race(calls, rounds=15))
+    one = og.compile(chain(1), threads=2)
+    busy = {
+        name: min(timeit.repeat(call, number=20_000)) for name, call in {"run": lambda: one.run(FEEDS), **calls}.items()
+    }
+    show("The same in a busy loop, best of 5", busy, per=20_000)
     pairs = [(seconds_to_build(10_000), seconds_to_build(100_000)) for _ in range(9)]
-    small, large = map(statistics.median, zip(*pairs))
-    print(f"Building 10,000 nodes: {small:.2f} s; 100,000: {large:.2f} s ({large / small:.1f}x)")
+    for summary in (statistics.median, min):
+        small, large = map(summary, zip(*pairs))
+        print(f"Building, {summary.__name__}: 10,000 nodes {small:.2f} s, 100,000 {large:.2f} s ({large / small:.1f}x)")
 
 
 if __name__ == "__main__":

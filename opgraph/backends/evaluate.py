@@ -7,13 +7,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opgraph.backends.choice import Candidates, Settings
+from opgraph.backends.array.common import View
+from opgraph.backends.choice import Candidates, Settings, kernels_for
 from opgraph.backends.device import HostArray, find_device
+from opgraph.backends.function import FunctionKernel
 from opgraph.backends.kernel import Decline, TensorInfo
 from opgraph.infer import Primitive
 from opgraph.ir import Node, Program, Tensor, TensorType
 
 _PLAIN = Settings(tuned=False)
+_STATELESS = (FunctionKernel, View)
+_STREAM = find_device("cpu").open_stream(1)
 
 
 def evaluate(op: Primitive, arrays: Sequence[HostArray | None], types: Sequence[TensorType]) -> list[HostArray] | None:
@@ -21,17 +25,24 @@ def evaluate(op: Primitive, arrays: Sequence[HostArray | None], types: Sequence[
     outputs = [np.empty(type.static_shape, type.dtype) for type in types]
     if not any(output.size for output in outputs):
         return outputs
-    inputs = tuple(None if array is None else Tensor.constant("", array) for array in arrays)
-    node = Node("", op, inputs, tuple(Tensor("", type) for type in types))
-    infos = [None if array is None else TensorInfo(array.dtype, array.shape, array) for array in arrays]
     try:
-        chosen = Candidates(node, _PLAIN, _no_subgraphs).resized(infos, [TensorInfo(y.dtype, y.shape) for y in outputs])
-        workspace: list[Any] = [np.empty(type.static_shape, type.dtype) for type in chosen.workspace]
-        with np.errstate(all="ignore"):
-            chosen.kernel.launch(arrays, workspace, outputs, find_device("cpu").open_stream(1))
+        kernel, workspace = _plain_kernel(op, arrays, outputs)
+        _STREAM.run(lambda _: kernel.launch(arrays, workspace, outputs, _STREAM) or [], ())
     except Exception:
         return None
     return outputs
+
+
+def _plain_kernel(op: Primitive, arrays: Sequence[Any], outputs: Sequence[HostArray]) -> tuple[Any, list[HostArray]]:
+    first = next(iter(kernels_for(op.op_name, "cpu", _PLAIN)), None)
+    if first and first.is_builtin and first.dtypes is None and type(kernel := first.factory()) in _STATELESS:
+        kernel.op = op  # most shape arithmetic comes this way, where choosing would cost more than computing
+        return kernel, []
+    inputs = tuple(None if array is None else Tensor.constant("", array) for array in arrays)
+    node = Node("", op, inputs, tuple(Tensor("", TensorType(y.dtype, y.shape)) for y in outputs))
+    infos = [None if array is None else TensorInfo(array.dtype, array.shape, array) for array in arrays]
+    chosen = Candidates(node, _PLAIN, _no_subgraphs).resized(infos, [TensorInfo(y.dtype, y.shape) for y in outputs])
+    return chosen.kernel, [np.empty(type.static_shape, type.dtype) for type in chosen.workspace]
 
 
 def _no_subgraphs(program: Program) -> NoReturn:

@@ -22,7 +22,8 @@ def bounds(size: Size, ranges: Ranges = _NO_RANGES) -> Interval:
         return _loosened(size, size)
     low, high = _loosened(size.constant, size.constant)
     for monomial, k in size.terms:
-        term_low, term_high = _times(monomial_bounds(monomial, ranges), _loosened(k, k))
+        term = monomial_bounds(monomial, ranges)
+        term_low, term_high = term if k == 1 else _times(term, _loosened(k, k))
         low, high = low + term_low, high + term_high
     return low, high
 

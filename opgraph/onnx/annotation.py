@@ -46,6 +46,7 @@ def fill_in_types(model: ModelProto, imported: Imported) -> None:
     def as_declared(size: Size) -> int | str:
         return imported.dim_texts.get(str(size)) or arithmetic(size)
 
+    @functools.cache
     def simplified(size: Size) -> int | str:
         return as_declared(draft.knowledge.facts.simplify(size))
 

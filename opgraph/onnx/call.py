@@ -21,7 +21,11 @@ class Operators(dict[Hashable, Primitive]):
     """A model repeats a few operators many times, and checking their attributes is slow."""
 
     def make(self, name: str, attributes: dict[str, Any]) -> Primitive:
-        key = (name, *attributes, *map(identity_of, attributes.values())) if attributes else name
+        key = (
+            (name, *attributes, *[v if type(v) is int else identity_of(v) for v in attributes.values()])
+            if attributes
+            else name
+        )
         op = self.get(key)
         if op is None:
             op = self[key] = registry.lookup(name).inferer(**attributes)

@@ -115,7 +115,7 @@ class Scope:
         while inputs and inputs[-1] is None:
             inputs.pop()
         names = [name and self._unused(self.prefix + name) for name in step.outputs] if self.prefix else step.outputs
-        attributes = self._attributes(step)
+        attributes = self._attributes(step) if step.attributes else {}
         node = ""
         try:
             if step.op_type == "Constant" and not step.domain and not self.notes:  # in a saved graph it was a node
@@ -162,9 +162,13 @@ class Scope:
             return self._named(self.inline(function, node, inputs, attributes, step.outputs), names, inputs)
         if op is None:
             raise UnsupportedError(_advice(step, version))
-        values = {key: attribute_value(attribute, self.shared.tensors, node) for key, attribute in attributes.items()}
+        values, graphs = {}, {}
+        for key, attribute in attributes.items():
+            value = values[key] = attribute_value(attribute, self.shared.tensors, node)
+            if type(value) is GraphProto:
+                graphs[key] = value
         call = Call(self.draft, self.shared.operators, node, op, list(inputs), values, names)
-        if graphs := {key: value for key, value in values.items() if isinstance(value, GraphProto)}:
+        if graphs:
             call.inputs += [None] * (len(step.inputs) - len(inputs))
             if not self._restore_bodies(call, graphs, step.captures):
                 self._add_bodies(call, graphs, step.captures)

@@ -5,6 +5,7 @@ A change that only adds an attribute, an optional input or a dtype needs no entr
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -24,6 +25,7 @@ Adapter: TypeAlias = Callable[[Call], Sequence[Tensor] | None]
 SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
 
 
+@functools.cache
 def adapters_for(op_type: str, version: int) -> list[Adapter]:
     """What to apply, in order, to a standard node of this opset."""
     return [adapter for op_types, until, adapter in _HISTORY if version < until and op_type in op_types.split()]
