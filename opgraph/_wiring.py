@@ -5,11 +5,14 @@ from opgraph.backends import array, cpu  # noqa: F401
 from opgraph.backends.device import DEVICES
 from opgraph.backends.evaluate import evaluate
 from opgraph.backends.gpu import kernels  # noqa: F401
+from opgraph.builder import picture
 from opgraph.builder.graph import expand_formula
+from opgraph.drawing import render
 from opgraph.executor.direct import call
 from opgraph.infer import hooks
 
 hooks.call = call
 hooks.evaluate = evaluate
 hooks.expand = expand_formula
+picture.render = render
 DEVICES["gpu-emulated"] = "opgraph.testing.emulator:EmulatedDevice"

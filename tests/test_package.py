@@ -13,7 +13,7 @@ import pytest
 from opgraph.testing.comparing import default_devices
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "opgraph"
-LAYERS = "errors dtypes dims ir registry infer builder ops backends passes executor autodiff onnx testing cli".split()  # noqa: SIM905
+LAYERS = "errors dtypes dims ir registry infer builder ops backends passes executor autodiff drawing onnx testing cli".split()  # noqa: SIM905
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
 
 
@@ -41,7 +41,7 @@ def test_importing_and_running_small_graphs_loads_nothing_heavy():
     code = """
 import sys, numpy, opgraph
 opgraph.ops.ArgMaxWithValue(axis=1)(numpy.eye(3))
-print(sorted({"numba", "llvmlite", "onnx", "rich", "cupy", "pytest"} & sys.modules.keys()))
+print(sorted({"numba", "llvmlite", "onnx", "rich", "pygraphviz", "cupy", "pytest"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

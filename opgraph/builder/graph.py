@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opgraph import dims, dtypes, registry
+from opgraph.builder import picture
 from opgraph.builder.draft import Draft
 from opgraph.builder.literals import LITERALS, exactly, literal_array, literal_dtype, plain_array
 from opgraph.builder.sizes import size_tensor
@@ -119,6 +120,20 @@ class Graph:
             raise GraphError(f"require takes a condition on sizes, such as 'H % 32 == 0', not {condition!r}")
         truth = dims.parse_condition(condition) if isinstance(condition, str) else condition
         self.draft.require(truth, why, str(condition))
+
+    def draw(
+        self, around: str | Value | None = None, *, depth: int = picture.DEPTH, fold: bool = True
+    ) -> picture.Picture:
+        """A picture of the graph, or of `depth` nodes each way `around` a node or a value.
+
+        With `fold`, a node whose value is known, as in arithmetic on shapes, shows only as that value.
+        """
+        name = self._own(around, "around").name if isinstance(around, Value) else around
+        svg = picture.render(self.draft, around=name, depth=depth, fold=fold, limit=picture.MOST_NODES)
+        return picture.Picture(svg)
+
+    def _repr_svg_(self) -> str:
+        return picture.render(self.draft, limit=picture.MOST_NODES_INLINE)
 
     def __getitem__(self, name: str) -> Value:
         """Any value of the graph, by name."""

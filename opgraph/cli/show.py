@@ -1,0 +1,40 @@
+"""Draw a model as SVG, with its types, its requirements, and the nodes where a size was lost."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from opgraph.builder.picture import DEPTH
+from opgraph.cli.model import add_model_arguments, add_repeated, open_model
+from opgraph.errors import GraphError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_repeated(parser, "--input", metavar="NAME=TYPE", help="replace an input's type, as in 'x=float32[1,3,H,W]'")
+    parser.add_argument("--around", metavar="NAME", help="draw only the neighbourhood of this node or value")
+    parser.add_argument("--depth", type=int, metavar="N", help=f"how many nodes --around goes each way ({DEPTH})")
+    parser.add_argument("--all", action="store_true", help="draw the arithmetic on shapes and constants too")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT.svg", help="the file to write, if not to a pipe")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from opgraph.onnx.saving import write_atomically
+
+    output: Path | None = arguments.output
+    if output is None and sys.stdout.isatty():
+        raise GraphError("name a file for the picture, as in -o graph.svg")
+    if output is not None and output.suffix.lower() != ".svg":
+        raise GraphError(f"the picture is SVG, so its file must end in .svg; got {str(output)!r}")
+    if arguments.depth is not None and arguments.around is None:
+        raise GraphError("--depth needs --around NAME")
+    _, imported = open_model(arguments, arguments.input)
+    depth = DEPTH if arguments.depth is None else arguments.depth
+    svg = imported.graph.draw(arguments.around, depth=depth, fold=not arguments.all).svg.encode()
+    if output is None:
+        sys.stdout.buffer.write(svg)
+    else:
+        write_atomically(output, [svg])
+    return 0
