@@ -4,12 +4,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 from opgraph import _wiring, dims, dtypes, ops, registry  # noqa: F401
+from opgraph.autodiff import grad
 from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
 from opgraph.builder import Graph, Value
 from opgraph.errors import (
     DeviceError,
     FeedError,
+    GradientError,
     GraphError,
     InferenceError,
     KernelError,
@@ -44,6 +46,7 @@ __all__ = [
     "DeviceError",
     "Executable",
     "FeedError",
+    "GradientError",
     "Graph",
     "GraphError",
     "InferenceError",
@@ -65,6 +68,7 @@ __all__ = [
     "compile",
     "dims",
     "dtypes",
+    "grad",
     "load",
     "ops",
     "register_kernel",

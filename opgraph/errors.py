@@ -30,6 +30,10 @@ class UndecidedError(InferenceError):
     """Python asked for the truth or the value of something that depends on a symbolic size."""
 
 
+class GradientError(OpGraphError):
+    """A gradient cannot be built: an operator on the way has no rule, or its rule is at fault."""
+
+
 class FeedError(OpGraphError):
     """A feed is missing, unknown, or not of its input's type."""
 

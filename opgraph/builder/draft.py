@@ -33,7 +33,7 @@ class Draft:
         self.sources: dict[Expr, tuple[Tensor, int]] = {}  # for each size, the first tensor and axis to have it
         self.reserved: set[str] = set()  # names that `unused_name` must leave for later
         self.stated_at: dict[Truth, int] = {}  # how many nodes came before each requirement of the user's
-        self._prefix = prefix
+        self.prefix = prefix  # of the names that are generated
         self._shapes: set[Shape] = set()  # whose sizes are in `sources`
         self._counts: dict[str, int] = {}
         self._twins = Twins()
@@ -59,7 +59,7 @@ class Draft:
     def unused_name(self, stem: str) -> str:
         while True:
             count = self._counts[stem] = self._counts.get(stem, -1) + 1
-            name = f"{self._prefix}{stem}_{count}"
+            name = f"{self.prefix}{stem}_{count}"
             if name not in self.tensors and f"{name}.0" not in self.tensors and name not in self.reserved:
                 return name
 

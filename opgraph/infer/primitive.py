@@ -58,6 +58,14 @@ class Primitive:
         """The operator as a formula over others, built in the graph `g`: a value, or a tuple of them."""
         raise NotImplementedError
 
+    def grad(self, g: Any, dy: Any, y: Any, *inputs: Any, **_: Any) -> Any:
+        """The gradient for each input, built in the graph `g` from the output `y` and its gradient `dy`.
+
+        Those two are tuples if the operator can have several outputs. None is a gradient of zero, and
+        NotImplemented one that is lacking. A gradient of a broadcast shape is summed to its input's.
+        """
+        raise NotImplementedError
+
     def __init_subclass__(cls) -> None:
         for name in inspect.get_annotations(cls):
             if name in _RESERVED or (name != "dtypes" and name in vars(Primitive) and callable(vars(Primitive)[name])):

@@ -6,10 +6,12 @@ import operator
 from typing import Any, Literal
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, FLOATS, NUMBERS, SIGNED, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Ratio
 from opgraph.ops.elementwise import Binary, Unary, Variadic
+from opgraph.ops.gradients import apply
 
 __all__ = ["Abs", "Add", "Cast", "CastLike", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Relu", "Sub"]
 
@@ -21,6 +23,9 @@ class Add(Binary):
     def element(self, ctx: Context, a: Element, b: Element) -> Element:
         return arithmetic.linear(operator.add, a, b)
 
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, dy
+
 
 @register_op("Sub")
 class Sub(Binary):
@@ -28,6 +33,9 @@ class Sub(Binary):
 
     def element(self, ctx: Context, a: Element, b: Element) -> Element:
         return arithmetic.linear(operator.sub, a, b)
+
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, -dy
 
 
 @register_op("Mul")
@@ -37,6 +45,9 @@ class Mul(Binary):
     def element(self, ctx: Context, a: Element, b: Element) -> Element:
         return arithmetic.multiply(a, b)
 
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy * b, dy * a
+
 
 @register_op("Div")
 class Div(Binary):
@@ -44,6 +55,9 @@ class Div(Binary):
 
     def element(self, ctx: Context, a: Element, b: Element) -> Element:
         return arithmetic.divide(ctx, a, b)
+
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy / b, -(dy / b) * y
 
 
 @register_op("Mod")
@@ -135,6 +149,9 @@ class Cast(Unary):
 
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.cast(ctx, x, self.to)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return apply("Cast", dy, to=x.dtype)
 
 
 @register_op("CastLike")

@@ -7,11 +7,21 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from opgraph import dims
-from opgraph.dtypes import ALL, FLOATS, INDICES, INTEGERS, NUMBERS, DType
+from opgraph.builder import Graph, Value
+from opgraph.dtypes import ALL, FLOATS, INDICES, INT64, INTEGERS, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.folding import elements_of
-from opgraph.infer.rules import distinct_axes, int_values, reduced_shape, require_rank, size_from_values
+from opgraph.infer.rules import (
+    distinct_axes,
+    int_values,
+    reduced_shape,
+    require_rank,
+    size_from_values,
+    sizes_from_vector,
+)
 from opgraph.ir import Element, Shape
+from opgraph.ir.types import format_shape
+from opgraph.ops.gradients import apply, known, sum_over
 
 __all__ = [
     "ReduceL1",
@@ -24,6 +34,7 @@ __all__ = [
     "ReduceProd",
     "ReduceSum",
     "ReduceSumSquare",
+    "SumTo",
 ]
 
 
@@ -67,6 +78,12 @@ class Reduction(Primitive):
             for group in groups.tolist()
         ]
 
+    def unreduced(self, y: Value, x: Value, axes: Value | None) -> Value:
+        """The output, or its gradient, in a shape that broadcasts to that of x."""
+        if self.keepdims or axes is None or known(y, axes.type.shape is not None and dims.product(axes.shape) == 0):
+            return y
+        return apply("Unsqueeze", y, apply("Cast", axes, to=INT64))
+
     def _shape_for_unknown_axes(self, ctx: Context, x: Operand, axes: Operand) -> Shape | None:
         count = axes.size if axes.has_rank else None
         if count is not None:
@@ -95,6 +112,9 @@ class ReduceSum(Reduction):
 
     def combine(self, elements: Sequence[Element]) -> Element:
         return sum(elements)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, axes: Value | None = None) -> Value:
+        return apply("Expand", self.unreduced(dy, x, axes), apply("Shape", x))
 
 
 @register_op("ReduceProd")
@@ -160,3 +180,29 @@ class ReduceLogSum(_Logarithmic):
 @register_op("ReduceLogSumExp")
 class ReduceLogSumExp(_Logarithmic):
     """log(sum(exp(x))) over the axes, without overflow; -inf of no elements."""
+
+
+@register_op("SumTo")
+class SumTo(Primitive):
+    """x summed over the axes along which `shape` broadcasts to it. It is the gradient of broadcasting."""
+
+    dtypes = {"x": NUMBERS, "shape": (INT64,)}
+    host_inputs = ("shape",)
+
+    def infer_shape(self, ctx: Context, x: Operand, shape: Operand) -> Shape | None:
+        sizes = sizes_from_vector(ctx, shape)
+        if sizes is not None and x.has_rank:
+            why = f"shape, {format_shape(sizes)}, must broadcast to the shape of x"
+            ctx.require(len(sizes) <= x.rank, why)
+            ctx.require(dims.all_of((a == b) | (a == 1) for a, b in zip(sizes[::-1], x.shape[::-1])), why)
+        return sizes
+
+    def expand(self, g: Graph, x: Value, shape: Value) -> Value:
+        given = apply("Shape", x)
+        missing = apply("Shape", given) - apply("Shape", shape)
+        padded = apply("Concat", apply("Expand", g.constant(1), missing), shape, axis=0)
+        axes = apply("Squeeze", apply("NonZero", padded != given), [0])
+        return apply("Reshape", sum_over(x, axes), shape, allowzero=True)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, shape: Value) -> Value:
+        return apply("Expand", dy, apply("Shape", x))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opgraph import dims, ir
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.folding import elements_of
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element
 from opgraph.ir.elements import Elements
+from opgraph.ops.gradients import reshape_like
 
 __all__ = ["Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"]
 
@@ -55,6 +57,9 @@ class Identity(Primitive):
     def infer_shape(self, ctx: Context, x: Operand) -> list[ir.Tensor]:
         return [x.tensor]
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return dy
+
 
 class _View(Primitive):
     """The output holds the elements of x in the same order."""
@@ -63,6 +68,9 @@ class _View(Primitive):
 
     def infer_values(self, ctx: Context, x: Operand, *others: Operand | None) -> Elements | None:
         return elements_of(x.tensor)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, *others: Value | None) -> Value:
+        return reshape_like(dy, x)
 
 
 @register_op("Flatten")

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from opgraph.backends.array.common import array_kernel, in_float32
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import FLOAT64, FLOATS, limits
-from opgraph.ops.reductions import Reduction
+from opgraph.ops.reductions import Reduction, SumTo
 
 _Axes: TypeAlias = tuple[int, ...]
 _Reducer: TypeAlias = Callable[[ArrayModule, Array, _Axes], Array]  # keeps the axes, with a size of 1
@@ -90,3 +90,12 @@ def _log_sum_exp(xp: ArrayModule, x: Array, axes: _Axes) -> Array:
     peak = _greatest(xp, x, axes)
     shift = xp.where(xp.isfinite(peak), peak, 0)
     return _log_sum(xp, xp.exp(x - shift), axes) + shift
+
+
+@array_kernel("SumTo")
+@in_float32
+def sum_to(xp: ArrayModule, op: SumTo, x: Array, shape: HostArray) -> Array:
+    sizes = shape.tolist()
+    padded = [1] * (x.ndim - len(sizes)) + sizes
+    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
+    return _sum(xp, x, axes).astype(x.dtype, copy=False).reshape(sizes)

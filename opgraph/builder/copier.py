@@ -1,0 +1,83 @@
+"""Writes a graph again, node by node, so that its inputs or some of its nodes can change on the way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from opgraph import dims
+from opgraph.builder.graph import Graph
+from opgraph.dims import Size, Truth
+from opgraph.dims.condition import map_sizes
+from opgraph.dims.expr import substitute
+from opgraph.infer import Primitive
+from opgraph.ir import Node, Requirement, Tensor
+
+
+class Copier:
+    """Each node is inferred anew, under its old names. The caller declares the inputs, then copies `nodes()`."""
+
+    def __init__(self, source: Graph) -> None:
+        self.graph, self._source = Graph(), source.draft
+        self.draft = self.graph.draft
+        self.draft.reserved.update(self._source.tensors, self._source.outputs)
+        self.now: dict[Tensor, Tensor] = {}
+        self._renamed: dict[str, Size] = {}  # fresh sizes, which are numbered as they arise
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        """What stands for the tensor in the copy. A constant is shared."""
+        return self.now.get(tensor) or self.draft.adopt(tensor)
+
+    def copy_inputs(self) -> None:
+        for tensor in self._source.inputs:
+            default = self._source.defaults.get(tensor.name)
+            self.now[tensor] = self.draft.add_input(tensor.name, tensor.type.dtype, tensor.type.shape, default)
+
+    def nodes(self) -> Iterator[Node]:
+        """The source's nodes. The user's requirements are stated between them, as they were there."""
+        stated = defaultdict(list)
+        for requirement in self._source.knowledge.requirements:
+            if requirement.node is None:
+                stated[self._source.stated_at.get(requirement.condition, 0)].append(requirement)
+        for position, node in enumerate(self._source.nodes):
+            self._state(stated[position])
+            yield node
+        self._state(stated[len(self._source.nodes)])
+
+    def copy(self, node: Node, op: Primitive | None = None) -> Node:
+        inputs = [tensor and self[tensor] for tensor in node.inputs]
+        names = [tensor.name for tensor in node.outputs]
+        copy = self.draft.add_node(op or node.op, inputs, node.name, names, node.origin)
+        self.replace(node, copy.outputs)
+        return copy
+
+    def replace(self, node: Node, outputs: Sequence[Tensor]) -> None:
+        """Let these tensors stand for the node's outputs."""
+        for old, new in zip(node.outputs, outputs):
+            self.now[old] = new
+            for before, after in zip(old.type.shape or (), new.type.shape or ()):
+                if str(before) in node.unknowns:
+                    self._renamed[str(before)] = after
+
+    def keep_demands(self) -> None:
+        """Restate what the source's nodes required, in case one that was replaced asked for more than its stand-in."""
+        for requirement in self._source.knowledge.requirements:
+            if requirement.node is not None and (condition := self._restated(requirement)) is not None:
+                self.draft.knowledge.require(condition, requirement.why, requirement.node)
+
+    def copy_outputs(self) -> None:
+        self.draft.outputs.update({name: self[tensor] for name, tensor in self._source.outputs.items()})
+
+    def _state(self, requirements: Iterable[Requirement]) -> None:
+        for requirement in requirements:
+            if (condition := self._restated(requirement)) is not None:
+                self.draft.require(condition, requirement.why, str(condition))
+
+    def _restated(self, requirement: Requirement) -> Truth | None:
+        """None if it is about a fresh size that the copy lacks."""
+        fresh = requirement.condition.symbols & self._source.knowledge.unknowns.keys()
+        if not fresh <= self._renamed.keys():
+            return None
+        if all(dims.same(self._renamed[name], dims.symbol(name)) for name in fresh):
+            return requirement.condition
+        return map_sizes(requirement.condition, lambda size: substitute(size, self._renamed))

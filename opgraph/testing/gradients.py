@@ -1,0 +1,141 @@
+"""Holds a graph's gradients against finite differences."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import attrs
+import numpy as np
+
+from opgraph.autodiff import grad
+from opgraph.backends.device import HostArray, find_device
+from opgraph.builder import Graph
+from opgraph.builder.copier import Copier
+from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, DType
+from opgraph.errors import OpGraphError
+from opgraph.executor import compile
+from opgraph.infer import Primitive
+from opgraph.ir import Tensor
+
+_STEP_AND_TOLERANCE = {FLOAT64: (1e-6, 1e-5), FLOAT32: (2e-3, 2e-2)}
+_Feeds = Mapping[str, HostArray]
+
+
+def gradient_fault(
+    graph: Graph, feeds: _Feeds, devices: Sequence[str] = ("cpu",), wrt: Sequence[str] | None = None, probes: int = 24
+) -> str | None:
+    """What is wrong with the gradients of the float outputs at these feeds, if anything.
+
+    `wrt` names inputs and constants; by default, the float inputs. So many elements of each are probed, in float64
+    if the graph runs in it, and otherwise in float32.
+    """
+    names = [name for name, x in graph.inputs.items() if x.dtype in FLOATS] if wrt is None else wrt
+    if not names or not any(y.dtype in FLOATS for y in graph.outputs.values()):
+        return None
+    try:
+        probe = _Probe(graph, feeds, names, FLOAT64)
+    except OpGraphError:
+        probe = _Probe(graph, feeds, names, FLOAT32)
+    derived = grad(probe.weighted, of=probe.total, wrt=names, prefix="d/")
+    results = {device: _run(derived, probe.feeds | probe.weights, device) for device in devices}
+    for name in names:
+        x = probe.feeds[name]
+        for index in probe.random.permutation(x.size)[:probes]:
+            low, high = probe.slopes(name, index)
+            for device, result in results.items():
+                if result[f"d/{name}"].shape != x.shape:
+                    return f"the gradient for {name} has the shape {result[f'd/{name}'].shape}, not {x.shape}"
+                said = float(result[f"d/{name}"].flat[index])
+                if not (low <= said <= high or np.isnan(low) or (not np.isfinite(said) and probe.is_singular)):
+                    place = ", ".join(map(str, np.unravel_index(index, x.shape)))
+                    found = f"finite differences give {(low + high) / 2:.6g}"
+                    return f"the gradient for {name}[{place}] is {said:.6g} on {device}, but {found}"
+    return None
+
+
+class _Probe:
+    """A random weighted sum of the outputs, as a graph and as a function that can be nudged."""
+
+    def __init__(self, graph: Graph, feeds: _Feeds, wrt: Sequence[str], dtype: DType) -> None:
+        self.random = np.random.default_rng(0)
+        self._step, self._tolerance = _STEP_AND_TOLERANCE[dtype]
+        g = self.weighted = _in_dtype(graph, dtype, wrt)
+        self.feeds = {**g.draft.defaults, **{name: _converted(np.asarray(x), dtype) for name, x in feeds.items()}}
+        floats = [name for name, y in g.outputs.items() if y.dtype in FLOATS]
+        self._forward: Callable[[_Feeds], _Feeds] = compile(g, tuned=False, outputs=floats).run
+        self._outputs = self._forward(self.feeds)
+        self.is_singular = not all(np.isfinite(y).all() for y in (*self._outputs.values(), *self.feeds.values()))
+        self.weights: dict[str, HostArray] = {}
+        terms = []
+        for name, y in self._outputs.items():
+            drawn = self.random.uniform(0.5, 1.5, y.size) * self.random.choice([-1, 1], y.size)
+            self.weights[f"weights of {name}"] = np.where(np.isfinite(y).ravel(), drawn, 0).astype(y.dtype)
+            flat = g.input(f"weights of {name}", y.dtype, (None,))
+            weighted = g[name] * g.apply("Reshape", flat, g.apply("Shape", g[name]), allowzero=True)
+            terms.append(g.apply("Cast", g.apply("ReduceSum", weighted, keepdims=False), to=dtype))
+        self.total = functools.reduce(operator.add, terms)
+
+    def slopes(self, name: str, index: int) -> tuple[float, float]:
+        """Bounds for the derivative. At a kink, anything between the two sides is right. NaN if there is none."""
+        sides, noise = zip(*(self._slope(name, index, direction) for direction in (-1, 1)))
+        if not np.isfinite(sides).all():
+            return np.nan, np.nan
+        slack = self._tolerance * max(min(map(abs, sides)), 1) + max(noise)
+        return min(sides) - slack, max(sides) + slack
+
+    def _slope(self, name: str, index: int, direction: int) -> tuple[float, float]:
+        """A one-sided difference quotient, and how much of it may be rounding."""
+        x = self.feeds[name].copy()
+        before = float(x.flat[index])
+        x.flat[index] = before + direction * self._step * max(abs(before), 1)
+        step, change, size = float(x.flat[index]) - before, 0.0, 0.0
+        try:
+            moved = self._forward(self.feeds | {name: x})
+        except OpGraphError:  # the edge of the operator's domain
+            return np.nan, 0
+        with np.errstate(all="ignore"):
+            for output, y in self._outputs.items():
+                if moved[output].shape != y.shape:
+                    return np.nan, 0
+                weights = self.weights[f"weights of {output}"].reshape(y.shape)
+                counted = (weights != 0) & (moved[output] != y)
+                change += float(((moved[output].astype(FLOAT64) - y) * weights)[counted].sum())
+                size += float(np.abs(y[weights != 0]).max(initial=0)) * float(np.finfo(x.dtype).eps)
+            return float(np.divide(change, step)), float(np.divide(4 * size, abs(step)))
+
+
+def _run(graph: Graph, feeds: _Feeds, device: str) -> dict[str, HostArray]:
+    results = compile(graph, device, fallback=True).run(feeds)
+    return {name: find_device(device).download(result) for name, result in results.items()}
+
+
+def _converted(value: Any, dtype: DType) -> Any:
+    """A float array, or a float dtype, in this dtype. Anything else as it is."""
+    if isinstance(value, np.ndarray) and value.dtype in FLOATS:
+        return value.astype(dtype)
+    return dtype if isinstance(value, np.dtype) and value in FLOATS else value
+
+
+def _in_dtype(graph: Graph, dtype: DType, variables: Sequence[str]) -> Graph:
+    """The graph with all its floats in one dtype, and with the constants among `variables` as inputs."""
+    copier, source = Copier(graph), graph.draft
+    computed = {tensor for node in source.nodes for tensor in node.outputs}
+    for name, tensor in source.tensors.items():
+        data = _converted(source.defaults.get(name, tensor.data), dtype)
+        if tensor in source.inputs or (name in variables and tensor not in computed):
+            type = tensor.type
+            copier.now[tensor] = copier.draft.add_input(name, _converted(type.dtype, dtype), type.shape, data)
+        elif tensor not in computed:
+            copier.now[tensor] = copier.draft.adopt(Tensor.constant(name, data))
+    for node in copier.nodes():
+        copier.copy(node, _with_attributes_in(node.op, dtype))
+    copier.copy_outputs()
+    return copier.graph
+
+
+def _with_attributes_in(op: Primitive, dtype: DType) -> Primitive:
+    fields = [field.name for field in attrs.fields(cast(Any, type(op))) if field.init]
+    return type(op)(**{name: _converted(getattr(op, name), dtype) for name in fields})
