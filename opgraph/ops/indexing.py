@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
+import attrs
+
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, INDICES, INT64, DType
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_rank, require_shape
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply, full_like, known, reshape_like, where
+from opgraph.ops.moving import added_at, moved_back, numbered, typed_like
 
 __all__ = ["GatherElements", "GatherND", "ScatterElements", "ScatterND", "TensorScatter"]
 
@@ -24,6 +29,9 @@ class GatherElements(Primitive):
     def infer_shape(self, ctx: Context, x: Operand, indices: Operand) -> Shape:
         _require_within(ctx, indices, x, self.axis)
         return indices.shape
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, indices: Value) -> Value:
+        return apply("ScatterElements", full_like(x, 0), indices, dy, axis=self.axis, reduction="add")
 
 
 @register_op("GatherND")
@@ -42,6 +50,9 @@ class GatherND(Primitive):
         depth = _depth(ctx, indices, 1, x.rank - shared)
         return None if depth is None else (*batch, *indices.shape[shared:-1], *x.shape[shared + depth :])
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, indices: Value) -> Value:
+        return moved_back(self, dy, x, indices)
+
 
 class _Scatter(Primitive):
     """A reduction takes in x's own element once, and every update to it. The mean of integers is rounded down."""
@@ -58,6 +69,39 @@ class _Scatter(Primitive):
         ctx.require(self.reduction != "mean" or x.dtype != BOOL, "the reduction 'mean' takes numbers, not bool")
         return x.dtype
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, indices: Value, updates: Value) -> tuple[Value | None, ...]:
+        def read(source: Value) -> Value:
+            return self._read(source, indices, updates)
+
+        def write(reduction: str, target: Value, source: Value) -> Value:
+            return apply(self.op_name, target, indices, source, **attrs.asdict(self) | {"reduction": reduction})
+
+        def count(own: Value, others: Value) -> Value:
+            return write("add", apply("Cast", own, to=INT64), apply("Cast", others, to=INT64))
+
+        if self.reduction == "add":
+            return dy, None, read(dy)
+        if self.reduction == "none":  # of the updates to one place, only the one that stays counts
+            numbers = numbered(updates)
+            stayed = write("none", apply("Expand", g.constant(-1), apply("Shape", x)), numbers)
+            return where(stayed < 0, dy), None, where(read(stayed) == numbers, read(dy))
+        if self.reduction == "mean":
+            share = dy / apply("Cast", count(full_like(x, 1), full_like(updates, 1)), to=dy.dtype)
+            return share, None, read(share)
+        if self.reduction == "mul":  # the product of all the other factors, without dividing by a zero
+            is_zero = updates == 0
+            factors, zeros = where(is_zero, 1, updates), apply("Cast", is_zero, to=INT64)
+            is_alone = read(count(full_like(x, 0), zeros)) == zeros
+            others = where(is_alone, read(write("mul", x, factors)) / factors)
+            return write("mul", dy, updates), None, read(dy) * others
+        x_won, won = x == y, updates == read(y)  # those that tie share evenly
+        share = dy / apply("Cast", apply("Max", count(x_won, won), 1), to=dy.dtype)
+        return where(x_won, share), None, where(won, read(share))
+
+    def _read(self, source: Value, indices: Value, updates: Value) -> Value:
+        """For each update, the element of `source` at its place."""
+        raise NotImplementedError
+
 
 @register_op("ScatterElements")
 class ScatterElements(_Scatter):
@@ -70,6 +114,9 @@ class ScatterElements(_Scatter):
         if indices.has_rank:
             require_shape(ctx, updates, indices.shape)
         return x.shape
+
+    def _read(self, source: Value, indices: Value, updates: Value) -> Value:
+        return typed_like(apply("GatherElements", source, indices, axis=self.axis), updates)
 
 
 @register_op("ScatterND")
@@ -84,6 +131,11 @@ class ScatterND(_Scatter):
             ctx.require(indices.shape[-1] == depth, f"updates cannot have rank {updates.rank} with these indices")
             require_shape(ctx, updates, (*indices.shape[:-1], *x.shape[depth:]))
         return x.shape
+
+    def _read(self, source: Value, indices: Value, updates: Value) -> Value:
+        if indices.type.shape and known(indices, indices.shape[-1] == 0):  # each row addresses all of x
+            return apply("Expand", source, apply("Shape", updates))
+        return typed_like(apply("GatherND", source, indices), updates)
 
 
 @register_op("TensorScatter")
@@ -107,6 +159,14 @@ class TensorScatter(Primitive):
                     match_axes(ctx, cache, other, update, other)
             ctx.require(update.shape[axis] <= cache.shape[axis], f"update cannot be longer than cache on axis {axis}")
         return cache.shape
+
+    def grad(
+        self, g: Graph, dy: Value, y: Value, cache: Value, update: Value, write_indices: Value | None = None
+    ) -> tuple[Value, Value]:
+        count = apply("Size", update)  # also the number of a spare place, for all that the cache keeps
+        sources = g.apply(self, apply("Expand", count, apply("Shape", cache)), numbered(update), write_indices)
+        totals = added_at(apply("Expand", g.constant(0, dy.dtype), [count + 1]), sources, dy)
+        return where(sources == count, dy), reshape_like(apply("Slice", totals, [0], [-1]), update)
 
 
 def _require_within(ctx: Context, indices: Operand, x: Operand, axis: int) -> None:

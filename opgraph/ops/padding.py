@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import Literal
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import ALL, INDICES, INT64
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element, Shape
+from opgraph.ir.types import MAX_RANK
+from opgraph.ops.gradients import apply, reshape_like, sum_over, where
+from opgraph.ops.moving import flat, moved_back, sizes_at, typed_like
 
 __all__ = ["CenterCropPad", "Expand", "Pad", "Tile"]
 
@@ -34,6 +38,9 @@ class Expand(Primitive):
                 result[axis] = size_from_values(ctx, shape)
         return tuple(result)
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, shape: Value) -> Value:
+        return dy
+
 
 @register_op("Tile")
 class Tile(Primitive):
@@ -47,6 +54,13 @@ class Tile(Primitive):
         counts = _entries(ctx, repeats, x.rank, "one for each axis of x")
         _require_not_negative(ctx, repeats, counts)
         return tuple(size_from_values(ctx, repeats) if n is None else size * n for size, n in zip(x.shape, counts))
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, repeats: Value) -> Value:
+        if x.type.shape is None or 2 * len(x.shape) > MAX_RANK:
+            return moved_back(self, dy, x, repeats)
+        pairs = apply("Concat", apply("Unsqueeze", repeats, [1]), apply("Unsqueeze", apply("Shape", x), [1]), axis=1)
+        copies = apply("Reshape", dy, flat(pairs), allowzero=True)
+        return sum_over(copies, list(range(0, 2 * len(x.shape), 2)), keepdims=False)
 
 
 @register_op("Pad")
@@ -82,6 +96,26 @@ class Pad(Primitive):
             shape[axis] = size_from_values(ctx, pads) if unknown else self._padded(ctx, x, axis, before, after)
         return tuple(shape)
 
+    def grad(
+        self,
+        g: Graph,
+        dy: Value,
+        y: Value,
+        x: Value,
+        pads: Value,
+        constant_value: Value | None = None,
+        axes: Value | None = None,
+    ) -> tuple[Value | None, ...]:
+        d_value = None
+        if self.mode != "constant":
+            dx = moved_back(self, dy, x, pads, None, axes)
+        else:
+            dx = typed_like(apply("Pad", dy, -pads, None, axes), x)
+            if constant_value is not None:
+                inside = apply("Pad", apply("Expand", g.constant(True), apply("Shape", x)), pads, None, axes)
+                d_value = reshape_like(apply("ReduceSum", where(typed_like(inside, dy), 0, dy)), constant_value)
+        return (dx,) if constant_value is None else (dx, None, d_value)
+
     def _padded(self, ctx: Context, x: Operand, axis: int, before: Size, after: Size) -> Size:
         length = x.shape[axis]
         padded = length + before + after
@@ -109,6 +143,10 @@ class CenterCropPad(Primitive):
         for axis, size in zip(axes, sizes):
             result[axis] = size_from_values(ctx, shape) if size is None else size
         return tuple(result)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, shape: Value) -> Value:
+        sizes = apply("Shape", x) if self.axes is None else sizes_at(x, g.constant(self.axes, INT64))
+        return typed_like(g.apply(self, dy, sizes), x)
 
 
 def _entries(ctx: Context, vector: Operand, count: int, what: str) -> tuple[Element, ...]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import INT64
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply
+from opgraph.ops.moving import typed_like
 
 __all__ = ["DepthToSpace", "ReverseSequence", "SpaceToDepth"]
 
@@ -40,6 +43,9 @@ class DepthToSpace(_Blocks):
         ctx.require(channels % side**2 == 0, f"x has {channels} channels, which must be a multiple of {side**2}")
         return (batch, channels // side**2, height * side, width * side)
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return typed_like(apply("SpaceToDepth", dy, blocksize=self.blocksize, mode=self.mode), x)
+
 
 @register_op("SpaceToDepth")
 class SpaceToDepth(_Blocks):
@@ -49,6 +55,9 @@ class SpaceToDepth(_Blocks):
         why = f"x is {height} by {width}, and both must be multiples of {side}"
         ctx.require((height % side == 0) & (width % side == 0), why)
         return (batch, channels * side**2, height // side, width // side)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return typed_like(apply("DepthToSpace", dy, blocksize=self.blocksize, mode=self.mode), x)
 
 
 @register_op("ReverseSequence")
@@ -66,3 +75,6 @@ class ReverseSequence(Primitive):
         require_rank(ctx, x, 2, None)
         require_shape(ctx, sequence_lens, [x.shape[self.batch_axis]])
         return x.shape
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, sequence_lens: Value) -> Value:
+        return apply("ReverseSequence", dy, sequence_lens, batch_axis=self.batch_axis, time_axis=self.time_axis)

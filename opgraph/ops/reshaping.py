@@ -12,7 +12,7 @@ from opgraph.infer.folding import elements_of
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element
 from opgraph.ir.elements import Elements
-from opgraph.ops.gradients import reshape_like
+from opgraph.ops.gradients import apply, reshape_like
 
 __all__ = ["Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"]
 
@@ -207,3 +207,6 @@ class Transpose(Primitive):
             sorted(self.perm) == list(range(rank)), f"perm {list(self.perm)} must name each of {rank} axes once"
         )
         return tuple(x.shape[axis] for axis in self.perm)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return apply("Transpose", dy, perm=self.perm and [self.perm.index(axis) for axis in range(len(self.perm))])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import ALL, INDICES, INT64, DType
 from opgraph.infer import Context, Operand, Primitive, arithmetic, register_op
@@ -18,6 +19,8 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply, constant_of
+from opgraph.ops.moving import gathered_back, moved_back, sizes_at, typed_like
 
 __all__ = ["Concat", "Gather", "Slice", "Split"]
 
@@ -46,6 +49,11 @@ class Concat(Primitive):
         if len(ranked) <= len(others):
             length = ctx.fresh_size(low=length, why="the rank of an input is unknown")
         return replace_axis(ranked[0].shape, axis, length)
+
+    def grad(self, g: Graph, dy: Value, y: Value, first: Value, *others: Value) -> list[Value]:
+        inputs = (first, *others)
+        parts = g.apply("Split", dy, [sizes_at(x, [self.axis]) for x in inputs], axis=self.axis)
+        return list(map(typed_like, parts, inputs))
 
 
 @register_op("Split")
@@ -78,6 +86,9 @@ class Split(Primitive):
 
     def infer_type(self, ctx: Context, x: Operand, split: Operand | None = None) -> tuple[DType, ...]:
         return (x.dtype,) * self._count(ctx, split)
+
+    def grad(self, g: Graph, dy: tuple[Value, ...], y: object, x: Value, split: Value | None = None) -> Value:
+        return typed_like(apply("Concat", *dy, axis=self.axis), x)
 
     def _count(self, ctx: Context, split: Operand | None) -> int:
         ctx.require(split is None or self.num_outputs is None, "takes split or num_outputs, not both")
@@ -123,6 +134,27 @@ class Slice(Primitive):
                 ctx.require(step != 0, "a step cannot be 0")
                 shape[axis] = _slice_length(ctx, shape[axis], start, end, step)
         return tuple(shape)
+
+    def grad(
+        self,
+        g: Graph,
+        dy: Value,
+        y: Value,
+        x: Value,
+        starts: Value,
+        ends: Value,
+        axes: Value | None = None,
+        steps: Value | None = None,
+    ) -> Value:
+        strides = constant_of(steps)
+        if not starts.type.is_static or (steps is not None and (strides is None or (strides != 1).any())):
+            return moved_back(self, dy, x, starts, ends, axes, steps)
+        axes = g.constant(list(range(*starts.type.static_shape)), INT64) if axes is None else axes
+        lengths = sizes_at(x, axes)
+        starts = apply("Cast", starts, to=INT64)
+        before = apply("Max", apply("Min", starts, lengths) + lengths * apply("Cast", starts < 0, to=INT64), 0)
+        pads = apply("Concat", before, lengths - before - sizes_at(dy, axes), axis=0)
+        return typed_like(apply("Pad", dy, pads, None, axes), x)
 
 
 def _slice_length(ctx: Context, length: Size, start: Size, end: Size, step: int) -> Size:
@@ -170,3 +202,8 @@ class Gather(Primitive):
             why = f"the index {index} must be in range for axis {axis} of x, of size {length}"
             ctx.require((index >= -length) & (index < length), why)
         return replace_axis(x.shape, axis, *indices.shape)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, indices: Value) -> Value:
+        if self.axis >= 0 and x.type.shape is None:
+            return moved_back(self, dy, x, indices)
+        return gathered_back(dy, x, indices, self.axis if self.axis < 0 else self.axis - len(x.shape))
