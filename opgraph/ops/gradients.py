@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
+import attrs
 import numpy as np
 
-from opgraph.builder import Value
+from opgraph.builder import Graph, Value
 from opgraph.dims import Truth
+from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS
+from opgraph.infer import Primitive
 from opgraph.ir.types import same_shape
+
+_Op = TypeVar("_Op", bound=Primitive)
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 def apply(op: str, *inputs: Any, **attributes: Any) -> Value:
     """`g.apply`, for an operator of one output and at least one input that is a value."""
     result: Value = next(x for x in inputs if isinstance(x, Value)).graph.apply(op, *inputs, **attributes)
     return result
+
+
+def recast(op: Primitive, kind: type[_Op], **changes: Any) -> _Op:
+    """An operator of another class, with those attributes of `op` that the two share."""
+    shared = attrs.fields_dict(cast(Any, type(op))).keys() & attrs.fields_dict(cast(Any, kind)).keys()
+    return kind(**{name: getattr(op, name) for name in shared} | changes)
 
 
 def known(x: Value, condition: Truth) -> bool:
@@ -58,3 +71,53 @@ def sum_to(x: Value, like: Value) -> Value:
             total = sum_over(x, [*range(extra), *(extra + axis for axis in differing)], keepdims=bool(differing))
             return total if total.type == like.type else reshape_like(total, like)
     return apply("SumTo", x, apply("Shape", like))
+
+
+def zero_gradient(op: object, g: Graph, dy: Any, y: Any, *inputs: Value | None) -> None:
+    """The rule of an operator that is constant between jumps: `grad = zero_gradient`."""
+
+
+def at_full_precision(rule: _Rule) -> _Rule:
+    """The rule sees all floats in one dtype, float32 at the least. Each gradient is rounded once, to its input's."""
+
+    @functools.wraps(rule)
+    def widened(op: object, g: Graph, dy: Any, y: Any, *inputs: Value | None) -> Any:
+        dtype = FLOAT64 if any(x is not None and x.dtype == FLOAT64 for x in inputs) else FLOAT32
+
+        def wide(x: Any) -> Any:
+            if isinstance(x, tuple):
+                return tuple(map(wide, x))
+            return x if x is None or x.dtype == dtype or x.dtype not in FLOATS else apply("Cast", x, to=dtype)
+
+        answer = rule(op, g, *wide((dy, y, *inputs)))
+        parts = zip(answer if isinstance(answer, tuple | list) else [answer], inputs)
+        return [cast_like(part, x) if isinstance(part, Value) and x is not None else None for part, x in parts]
+
+    return cast(_Rule, widened)
+
+
+def cast_like(x: Value, like: Value) -> Value:
+    return x if x.dtype == like.dtype else apply("Cast", x, to=like.dtype)
+
+
+def expand_like(x: Value, like: Value) -> Value:
+    have, want = x.type.shape, like.type.shape
+    fits = have is not None and want is not None and same_shape(have, want)
+    return x if fits else apply("Expand", x, apply("Shape", like))
+
+
+def attains(x: Value, extremum: Value) -> Value:
+    """Where x is the least or the greatest, of which NaN is both."""
+    return (x == extremum) | apply("IsNaN", x)
+
+
+def count_per(x: Value, reduced: Value) -> Value:
+    """How many elements of x went into each one of `reduced`, as a float."""
+    return cast_like(apply("Size", x), x) / cast_like(apply("Size", reduced), x)
+
+
+def axes_from(x: Value, first: int) -> Sequence[int] | Value:
+    """The axes of x from this one on. They are computed in the run if that takes a rank that is unknown."""
+    if first < 0 or x.type.shape is not None:
+        return list(range(first, 0 if first < 0 else len(x.shape)))
+    return apply("Range", first, apply("Size", apply("Shape", x)), 1)
