@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, Literal
 
@@ -11,7 +12,14 @@ from opgraph.dtypes import ALL, FLOATS, NUMBERS, SIGNED, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Ratio
 from opgraph.ops.elementwise import Binary, Unary, Variadic
-from opgraph.ops.gradients import apply
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    attains,
+    cast_like,
+    where,
+    zero_gradient,
+)
 
 __all__ = ["Abs", "Add", "Cast", "CastLike", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Relu", "Sub"]
 
@@ -70,9 +78,21 @@ class Mod(Binary):
         quotient = None if isinstance(a, float | Ratio) else arithmetic.truncated_quotient(ctx, a, b)
         return None if quotient is None else a - b * quotient if self.fmod else a % b
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, dy * apply("Round", (y - a) / b)
+
+
+class _Extremum(Variadic):
+    def grad(self, g: Graph, dy: Value, y: Value, *inputs: Value) -> list[Value]:
+        """Inputs that tie share it evenly."""
+        winners = [attains(x, y) for x in inputs]
+        share = dy / functools.reduce(operator.add, (cast_like(won, dy) for won in winners))
+        return [where(won, share) for won in winners]
+
 
 @register_op("Min")
-class Min(Variadic):
+class Min(_Extremum):
     """The least of the inputs, element by element. NaN wins."""
 
     def element(self, ctx: Context, *elements: Element) -> Element:
@@ -80,7 +100,7 @@ class Min(Variadic):
 
 
 @register_op("Max")
-class Max(Variadic):
+class Max(_Extremum):
     """The greatest of the inputs, element by element. NaN wins."""
 
     def element(self, ctx: Context, *elements: Element) -> Element:
@@ -96,6 +116,9 @@ class Neg(Unary):
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.linear(operator.neg, x)
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return -dy
+
 
 @register_op("Abs")
 class Abs(Unary):
@@ -105,6 +128,9 @@ class Abs(Unary):
 
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.linear(abs, x)
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return apply("Sign", x)
 
 
 @register_op("Relu")
@@ -116,6 +142,9 @@ class Relu(Unary):
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.linear(dims.maximum, x, 0)
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return y > 0
+
 
 @register_op("Floor")
 class Floor(Unary):
@@ -124,6 +153,8 @@ class Floor(Unary):
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.rounded(x, up=False)
 
+    grad = zero_gradient
+
 
 @register_op("Ceil")
 class Ceil(Unary):
@@ -131,6 +162,8 @@ class Ceil(Unary):
 
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.rounded(x, up=True)
+
+    grad = zero_gradient
 
 
 @register_op("Cast")

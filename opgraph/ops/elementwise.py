@@ -6,12 +6,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opgraph.dtypes import FLOATS, NUMBERS
+from opgraph.builder import Graph, Value
+from opgraph.dtypes import BOOL, FLOATS, NUMBERS
+from opgraph.errors import GradientError
 from opgraph.infer import Context, Operand, Primitive
 from opgraph.infer.arithmetic import settle
 from opgraph.infer.folding import elements_of
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Element, Shape
+from opgraph.ops.gradients import (
+    at_full_precision,
+    where,
+)
 
 
 class Elementwise(Primitive):
@@ -42,6 +48,15 @@ class Unary(Elementwise):
 
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         return x.shape
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        """dy/dx, element by element. A bool is 1 or 0, and its 0 holds back even an infinite gradient."""
+        raise GradientError(f"{self.op_name} has no gradient; give its class a derivative method")
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value | None:
+        slope = self.derivative(x, y)
+        return where(slope, dy) if slope.dtype == BOOL else dy * slope
 
 
 class Binary(Elementwise):

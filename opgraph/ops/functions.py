@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import BOOL, FLOATS, INDICES, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, arithmetic, register_op
 from opgraph.infer.rules import require_scalar
 from opgraph.ir import Element, Shape
 from opgraph.ops.elementwise import Binary, Elementwise, Unary, Variadic
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    cast_like,
+    constant_of,
+    where,
+    zero_gradient,
+)
 
 __all__ = [
     "Acos",
@@ -61,6 +71,14 @@ class Pow(Binary):
             return None
         return functools.reduce(arithmetic.multiply, [a] * int(b)) if b else 1
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        """a**0 does not change with a, nor 0**b with a positive b, though the formulas give 0 * inf there."""
+        exponent, b = constant_of(b), cast_like(b, a)
+        is_square = exponent is not None and (exponent == 2).all()
+        lowered = a if is_square else a ** where(b == 0, 0, b - 1)
+        return dy * b * lowered, dy * y * apply("Log", where((a == 0) & (b >= 0), 1, a))
+
 
 @register_op("Clip")
 class Clip(Elementwise):
@@ -76,6 +94,19 @@ class Clip(Elementwise):
         raised = x if low is None else arithmetic.linear(dims.maximum, x, low)
         return raised if high is None or raised is None else arithmetic.linear(dims.minimum, raised, high)
 
+    def grad(
+        self, g: Graph, dy: Value, y: Value, x: Value, low: Value | None = None, high: Value | None = None
+    ) -> tuple[Value, Value | None, Value | None]:
+        """At a bound, x gets it."""
+        dlow = dhigh = None
+        if high is not None:
+            above = (x if low is None else apply("Max", x, low)) > high
+            dy, dhigh = where(above, 0, dy), where(above, dy)
+        if low is not None:
+            below = x < low
+            dy, dlow = where(below, 0, dy), where(below, dy)
+        return dy, dlow, dhigh
+
 
 @register_op("Sign")
 class Sign(Unary):
@@ -86,6 +117,8 @@ class Sign(Unary):
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.sign(x)
 
+    grad = zero_gradient
+
 
 @register_op("Round")
 class Round(Unary):
@@ -93,6 +126,8 @@ class Round(Unary):
 
     def element(self, ctx: Context, x: Element) -> Element:
         return arithmetic.nearest(x)
+
+    grad = zero_gradient
 
 
 class _Test(Unary):
@@ -121,102 +156,165 @@ class _Total(Variadic):
 class Sum(_Total):
     """The sum of the inputs, element by element."""
 
+    def grad(self, g: Graph, dy: Value, y: Value, *inputs: Value) -> list[Value]:
+        return [dy] * len(inputs)
+
 
 @register_op("Mean")
 class Mean(_Total):
     """The mean of the inputs, element by element."""
+
+    def grad(self, g: Graph, dy: Value, y: Value, *inputs: Value) -> list[Value]:
+        return [dy / len(inputs)] * len(inputs)
 
 
 @register_op("Reciprocal")
 class Reciprocal(Unary):
     """1 / x"""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return -y * y
+
 
 @register_op("Sqrt")
 class Sqrt(Unary):
     """The square root; NaN below 0."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 0.5 / y
 
 
 @register_op("Exp")
 class Exp(Unary):
     """e to the power of x."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return y
+
 
 @register_op("Expm1")
 class Expm1(Unary):
     """exp(x) - 1, accurate near 0."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return apply("Exp", x)
 
 
 @register_op("Log")
 class Log(Unary):
     """The natural logarithm; NaN below 0."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / x
+
 
 @register_op("Log1p")
 class Log1p(Unary):
     """log(1 + x), accurate near 0."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / (1 + x)
 
 
 @register_op("Erf")
 class Erf(Unary):
     """The error function."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 2 / math.sqrt(math.pi) * apply("Exp", -x * x)
+
 
 @register_op("Sin")
 class Sin(Unary):
     """The sine of an angle in radians."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return apply("Cos", x)
 
 
 @register_op("Cos")
 class Cos(Unary):
     """The cosine of an angle in radians."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return -apply("Sin", x)
+
 
 @register_op("Tan")
 class Tan(Unary):
     """The tangent of an angle in radians."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 + y * y
 
 
 @register_op("Asin")
 class Asin(Unary):
     """The inverse sine; NaN outside [-1, 1]."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / apply("Sqrt", (1 - x) * (1 + x))
+
 
 @register_op("Acos")
 class Acos(Unary):
     """The inverse cosine; NaN outside [-1, 1]."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return -1 / apply("Sqrt", (1 - x) * (1 + x))
 
 
 @register_op("Atan")
 class Atan(Unary):
     """The inverse tangent."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / (1 + x * x)
+
 
 @register_op("Sinh")
 class Sinh(Unary):
     """The hyperbolic sine."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return apply("Cosh", x)
 
 
 @register_op("Cosh")
 class Cosh(Unary):
     """The hyperbolic cosine."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return apply("Sinh", x)
+
 
 @register_op("Tanh")
 class Tanh(Unary):
     """The hyperbolic tangent."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 - y * y
 
 
 @register_op("Asinh")
 class Asinh(Unary):
     """The inverse hyperbolic sine."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / apply("Cosh", y)
+
 
 @register_op("Acosh")
 class Acosh(Unary):
     """The inverse hyperbolic cosine; NaN below 1."""
 
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / apply("Sinh", y)
+
 
 @register_op("Atanh")
 class Atanh(Unary):
     """The inverse hyperbolic tangent; NaN outside [-1, 1]."""
+
+    def derivative(self, x: Value, y: Value) -> Value:
+        return 1 / ((1 - x) * (1 + x))

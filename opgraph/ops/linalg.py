@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS, NUMBERS
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_broadcasts_to, require_rank
 from opgraph.ir import Shape
+from opgraph.ops.gradients import (
+    apply,
+    reshape_like,
+    sum_to,
+)
 
 __all__ = ["Det", "Gemm", "MatMul"]
 
@@ -20,6 +26,33 @@ def product_shape(ctx: Context, a: Operand, b: Operand) -> Shape:
     return (*ctx.broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
 
 
+def transposed(x: Value) -> Value:
+    """x with its last two axes swapped."""
+    if x.type.shape is None:
+        return apply("Einsum", x, equation="...ij->...ji")
+    *batch, rows, columns = range(len(x.shape))
+    return apply("Transpose", x, perm=(*batch, columns, rows))
+
+
+def _has_rank(x: Value, rank: int) -> bool:
+    return x.type.shape is not None and len(x.shape) == rank
+
+
+def _linear_grad(dy: Value, a: Value, b: Value, alpha: float = 1, swapped: bool = False) -> tuple[Value, Value]:
+    """For a matrix b, all the rows of a make one matrix too, so each gradient is a single product."""
+    dy, rows = (x if _has_rank(x, 2) else apply("Flatten", x, axis=-1) for x in (dy, a))
+    da = apply("Gemm", dy, b, alpha=alpha, transB=not swapped)
+    db = apply("Gemm", *((dy, rows) if swapped else (rows, dy)), alpha=alpha, transA=True)
+    return da if rows is a else reshape_like(da, a), db
+
+
+def _with_axis_for(vector: Value, x: Value, axis: int) -> Value:
+    """x with a new axis, if `vector` is one. Where its rank is unknown, the run decides."""
+    if vector.type.shape is None:
+        return apply("Unsqueeze", x, apply("Compress", [axis], apply("Shape", apply("Shape", vector)) == 1))
+    return apply("Unsqueeze", x, [axis]) if _has_rank(vector, 1) else x
+
+
 @register_op("MatMul")
 class MatMul(Primitive):
     """a @ b, as in NumPy: leading axes broadcast, and a vector loses its axis in the result."""
@@ -28,6 +61,14 @@ class MatMul(Primitive):
 
     def infer_shape(self, ctx: Context, a: Operand, b: Operand) -> Shape:
         return product_shape(ctx, a, b)
+
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        if _has_rank(b, 2):
+            return _linear_grad(dy, a, b)
+        left, right = _with_axis_for(a, a, -2), _with_axis_for(b, b, -1)
+        dy = _with_axis_for(a, _with_axis_for(b, dy, -1), -2)
+        da, db = sum_to(dy @ transposed(right), left), sum_to(transposed(left) @ dy, right)
+        return da if left is a else reshape_like(da, a), db if right is b else reshape_like(db, b)
 
 
 @register_op("Gemm")
@@ -50,6 +91,12 @@ class Gemm(Primitive):
         shape = (*rows, b.shape[0 if self.transB else 1])
         require_broadcasts_to(ctx, c, shape)
         return shape
+
+    def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value, c: Value | None = None) -> tuple[Value, ...]:
+        swapped = self.transA and not _has_rank(a, 1)
+        da, db = _linear_grad(dy, transposed(a) if swapped else a, b, self.alpha, bool(self.transB))
+        gradients = transposed(da) if swapped else da, db
+        return gradients if c is None else (*gradients, dy if self.beta == 1 else dy * self.beta)
 
 
 @register_op("Det")

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, DType
 from opgraph.infer import Context, Operand, arithmetic, register_op
 from opgraph.ir import Element, Shape
 from opgraph.ops.elementwise import Binary, Elementwise, Unary
+from opgraph.ops.gradients import (
+    where,
+)
 
 __all__ = ["And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "Or", "Where", "Xor"]
 
@@ -114,3 +118,6 @@ class Where(Elementwise):
 
     def element(self, ctx: Context, condition: Element, x: Element, y: Element) -> Element:
         return None if condition is None else arithmetic.select(ctx, condition, x, y)
+
+    def grad(self, g: Graph, dy: Value, _: Value, condition: Value, x: Value, y: Value) -> tuple[None, Value, Value]:
+        return None, where(condition, dy), where(condition, 0, dy)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import FLOAT32, FLOATS, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import distinct_axes, reduced_shape, require_broadcasts_to, require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Shape
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    axes_from,
+    reshape_like,
+    sum_over,
+    where,
+)
+from opgraph.ops.moments import Standardized, all_but_channels, by_channel, mean_over, scale_and_bias_grad
 
 __all__ = [
     "LRN",
@@ -61,6 +72,18 @@ class LayerNormalization(_Stashing):
     def infer_type(self, ctx: Context, x: Operand, *_: Operand | None) -> tuple[DType, ...]:
         return x.dtype, self.stash_type, self.stash_type
 
+    @at_full_precision
+    def grad(
+        self, g: Graph, dy: Sequence[Value], y: Sequence[Value], x: Value, scale: Value, bias: Value | None = None
+    ) -> tuple[Value, Value, Value]:
+        standard = Standardized(x, axes_from(x, self.axis), self.epsilon)
+        dx = standard.back(dy[0] * scale)
+        if len(dy) > 1:
+            dx += standard.back_from_mean(dy[1])
+        if len(dy) > 2:
+            dx += standard.back_from_variance(-0.5 * dy[2] * standard.inverse**3)
+        return dx, dy[0] * standard.value, dy[0]
+
 
 @register_op("RMSNormalization")
 class RMSNormalization(_Stashing):
@@ -77,6 +100,13 @@ class RMSNormalization(_Stashing):
 
     def infer_type(self, ctx: Context, x: Operand, scale: Operand) -> DType:
         return scale.dtype
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, scale: Value) -> tuple[Value, Value]:
+        axes = axes_from(x, self.axis)
+        root = apply("Sqrt", mean_over(x * x, axes) + self.epsilon)
+        unit, dunit = x / root, dy * scale
+        return (dunit - unit * mean_over(dunit * unit, axes)) / root, dy * unit
 
 
 @register_op("GroupNormalization")
@@ -95,6 +125,17 @@ class GroupNormalization(_Stashing):
         _require_per_channel(ctx, channels, scale, bias)
         return x.shape
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, scale: Value, bias: Value) -> tuple[Value, ...]:
+        members = apply("Shape", x, start=1, end=2) / self.num_groups
+        shape = apply(
+            "Concat", apply("Shape", x, end=1), [self.num_groups], members, apply("Shape", x, start=2), axis=0
+        )
+        groups = apply("Reshape", x, shape, allowzero=True)
+        standard = Standardized(groups, axes_from(groups, 2), self.epsilon)
+        dx = reshape_like(standard.back(reshape_like(dy * by_channel(scale, x), groups)), x)
+        return dx, *scale_and_bias_grad(dy, reshape_like(standard.value, x), scale)
+
 
 @register_op("InstanceNormalization")
 class InstanceNormalization(Primitive):
@@ -108,6 +149,11 @@ class InstanceNormalization(Primitive):
         require_rank(ctx, x, 2, None)
         _require_per_channel(ctx, x.shape[1], scale, bias)
         return x.shape
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, scale: Value, bias: Value) -> tuple[Value, ...]:
+        standard = Standardized(x, axes_from(x, 2), self.epsilon)
+        return standard.back(dy) * by_channel(scale, x), *scale_and_bias_grad(dy, standard.value, scale)
 
 
 @register_op("BatchNormalization")
@@ -138,6 +184,22 @@ class BatchNormalization(Primitive):
     ) -> tuple[DType, ...]:
         return x.dtype, mean.dtype, mean.dtype
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], *inputs: Value) -> tuple[Value | None, ...]:
+        x, scale, _, mean, variance = inputs
+        if not self.training_mode:
+            inverse = 1 / apply("Sqrt", variance + self.epsilon)
+            dfactor, dbias = scale_and_bias_grad(dy[0], x - by_channel(mean, x), scale)
+            factor, dscale = scale * inverse, dfactor * inverse
+            return dy[0] * by_channel(factor, x), dscale, dbias, -dbias * factor, -0.5 * dscale * factor * inverse
+        standard = Standardized(x, all_but_channels(x), self.epsilon)
+        dx = standard.back(dy[0]) * by_channel(scale, x)
+        dstatistics: list[Value | None] = [None, None]
+        for index, (drunning, back) in enumerate(zip(dy[1:], (standard.back_from_mean, standard.back_from_variance))):
+            dx += back(by_channel(drunning * (1 - self.momentum), x))
+            dstatistics[index] = drunning * self.momentum
+        return dx, *scale_and_bias_grad(dy[0], standard.value, scale), *dstatistics
+
 
 class _Unweighted(Primitive):
     dtypes: ClassVar[DTypeTable] = {"x": FLOATS}
@@ -154,6 +216,12 @@ class LpNormalization(_Unweighted):
         ctx.axis(self.axis, x)
         return x.shape
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        norm = apply(f"ReduceL{self.p}", x, [self.axis])
+        slope = apply("Sign", x) if self.p == 1 else y
+        return (dy - slope * sum_over(dy * y, [self.axis])) / where(norm == 0, math.inf, norm)
+
 
 @register_op("LRN")
 class LRN(_Unweighted):
@@ -169,6 +237,17 @@ class LRN(_Unweighted):
         require_rank(ctx, x, 2, None)
         return x.shape
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        back, ahead, rate = (self.size - 1) // 2, self.size // 2, self.alpha / self.size
+        base = self.bias + rate * self._window_sums(x * x, back, ahead)
+        return dy * base**-self.beta - 2 * rate * self.beta * x * self._window_sums(dy * y / base, ahead, back)
+
+    def _window_sums(self, x: Value, back: int, ahead: int) -> Value:
+        padded, channels = apply("Pad", x, [back, ahead], None, [1]), apply("Shape", x, start=1, end=2)
+        shifted = (apply("Slice", padded, [start], channels + start, [1]) for start in range(self.size))
+        return apply("Sum", *shifted)
+
 
 @register_op("MeanVarianceNormalization")
 class MeanVarianceNormalization(_Unweighted):
@@ -180,3 +259,13 @@ class MeanVarianceNormalization(_Unweighted):
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         distinct_axes(ctx, self.axes, x)
         return x.shape
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        axes = list(self.axes) or axes_from(x, 0)
+        centered = x - mean_over(x, axes)
+        variance = mean_over(centered * centered, axes)
+        constant = variance == 0  # where the root has no slope, but y is 0
+        deviation = apply("Sqrt", where(constant, 1, variance))
+        dx = dy - mean_over(dy, axes) - centered / deviation * mean_over(dy * y, axes)
+        return dx / (where(constant, 0, deviation) + self.epsilon)

@@ -21,7 +21,17 @@ from opgraph.infer.rules import (
 )
 from opgraph.ir import Element, Shape
 from opgraph.ir.types import format_shape
-from opgraph.ops.gradients import apply, known, sum_over
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    attains,
+    cast_like,
+    count_per,
+    expand_like,
+    known,
+    sum_over,
+    where,
+)
 
 __all__ = [
     "ReduceL1",
@@ -84,6 +94,18 @@ class Reduction(Primitive):
             return y
         return apply("Unsqueeze", y, apply("Cast", axes, to=INT64))
 
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        """dy/dx for each element of x. Here y has kept its axes."""
+        raise NotImplementedError
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, axes: Value | None = None) -> Value:
+        return expand_like(self.unreduced(dy, x, axes) * self.derivative(x, self.unreduced(y, x, axes), axes), x)
+
+    def _alike(self, op: str, x: Value, axes: Value | None) -> Value:
+        """Another reduction over the same axes, which it keeps."""
+        return apply(op, x, axes, noop_with_empty_axes=self.noop_with_empty_axes)
+
     def _shape_for_unknown_axes(self, ctx: Context, x: Operand, axes: Operand) -> Shape | None:
         count = axes.size if axes.has_rank else None
         if count is not None:
@@ -126,10 +148,23 @@ class ReduceProd(Reduction):
     def combine(self, elements: Sequence[Element]) -> Element:
         return functools.reduce(arithmetic.multiply, elements)
 
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        """The product of the others. For one of two zeros that is the other, whose own gradient is not 0."""
+        is_zero = x == 0
+        nonzero, zeros = where(is_zero, 1, x), where(is_zero, x)
+        count = self._alike("ReduceSum", cast_like(is_zero, x), axes)
+        other_zeros = where(count == 1, 1, where(count == 2, self._alike("ReduceSum", zeros, axes) - zeros))
+        return where(is_zero, other_zeros * self._alike("ReduceProd", nonzero, axes), y / nonzero)
+
 
 class _Extremum(Reduction):
     dtypes = {"x": ALL, "axes": INDICES}
     carries = NUMBERS
+
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        """Elements that tie share it evenly."""
+        winners = cast_like(attains(x, y), x)
+        return winners / self._alike("ReduceSum", winners, axes)
 
 
 @register_op("ReduceMin")
@@ -152,20 +187,32 @@ class ReduceMax(_Extremum):
 class ReduceMean(Reduction):
     """The mean over the axes, truncated toward zero for integers. Of no elements it is NaN, or 0 for integers."""
 
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        return 1 / count_per(x, y)
+
 
 @register_op("ReduceL1")
 class ReduceL1(Reduction):
     """The sum of |x| over the axes."""
+
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        return apply("Sign", x)
 
 
 @register_op("ReduceL2")
 class ReduceL2(Reduction):
     """The square root of the sum of squares over the axes."""
 
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        return x / where(y == 0, 1, y)
+
 
 @register_op("ReduceSumSquare")
 class ReduceSumSquare(Reduction):
     """The sum of squares over the axes."""
+
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        return 2 * x
 
 
 class _Logarithmic(Reduction):
@@ -176,10 +223,16 @@ class _Logarithmic(Reduction):
 class ReduceLogSum(_Logarithmic):
     """The logarithm of the sum over the axes; -inf of no elements."""
 
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        return 1 / self._alike("ReduceSum", x, axes)
+
 
 @register_op("ReduceLogSumExp")
 class ReduceLogSumExp(_Logarithmic):
     """log(sum(exp(x))) over the axes, without overflow; -inf of no elements."""
+
+    def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
+        return apply("Exp", x - y)
 
 
 @register_op("SumTo")
