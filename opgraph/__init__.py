@@ -29,11 +29,14 @@ from opgraph.ir import Requirement, TensorType
 
 if TYPE_CHECKING:
     from opgraph import onnx as onnx
+    from opgraph import testing as testing
     from opgraph.onnx import load, save
 else:
 
     def __getattr__(name):
         """Importing ONNX is slow, so it waits until it is used."""
+        if name == "testing":
+            return importlib.import_module("opgraph.testing")
         if name not in ("onnx", "load", "save"):
             raise AttributeError(f"module 'opgraph' has no attribute {name!r}")
         module = importlib.import_module("opgraph.onnx")

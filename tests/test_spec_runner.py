@@ -79,7 +79,7 @@ def test_a_mistake_names_the_file_and_the_case(spec, old, new, message):
 
 def test_a_rule_that_agrees_with_its_author_is_still_held_against_the_kernel(spec):
     status, output = spec(SPEC.replace("(N + 1)//2", "max(N//2, 1)"), size="og.dims.maximum(x.shape[0] // 2, 1)")
-    assert status == 1 and "with float32[0]" in output and "'halve' returned float32[0]" in output
+    assert status == 1 and "with float32[0]" in output and "'halve' on cpu returned float32[0]" in output
 
 
 def test_pytest_collects_a_users_specs(pytester):

@@ -8,11 +8,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from opgraph.cli import bench, infer, ops, run, show, spec
+from opgraph.cli import bench, check, infer, ops, run, show, spec
 from opgraph.cli.importing import import_user_module
 from opgraph.errors import OpGraphError, printable
 
-_COMMANDS = {"infer": infer, "run": run, "show": show, "bench": bench, "ops": ops, "spec": spec}
+_COMMANDS = {"infer": infer, "run": run, "show": show, "bench": bench, "ops": ops, "spec": spec, "check": check}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

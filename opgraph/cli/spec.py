@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opgraph.testing.spec_file import read_spec
+    from opgraph.testing.spec_file import read_spec, spec_files
     from opgraph.testing.spec_runner import run_case
 
     passed, failures = 0, []
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         hint = " (if it is yours, add --import MODULE)" * ("unknown operator" in str(error) and not arguments.modules)
         print(printable(f"FAIL {error}{hint}"))
 
-    for path in [file for given in arguments.paths for file in _spec_files(given)]:
+    for path in [file for given in arguments.paths for file in spec_files(given)]:
         try:
             cases = read_spec(path)
         except SpecError as error:
@@ -42,20 +42,3 @@ def run(arguments: argparse.Namespace) -> int:
                     print(printable(f"ok   {case.op}: {case.name}"))
     print(f"{passed} passed, {len(failures)} failed")
     return 1 if failures else 0
-
-
-def _spec_files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise SpecError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() == ".toml"
-        and file.name != "pyproject.toml"
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
-    if not files:
-        raise SpecError(f"{path}: the folder holds no .toml file")
-    return files

@@ -1,11 +1,13 @@
-"""Runs a graph on every kernel of an operator, and compares results."""
+"""Which kernels there are to compare, and when two results agree."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from opgraph import dtypes, registry
@@ -21,11 +23,15 @@ def default_devices() -> list[str]:
     """The CPU, and a GPU: the real one if OPGRAPH_TEST_GPU is set, or else the emulated one if it can run here."""
     if os.environ.get("OPGRAPH_TEST_GPU"):
         return ["cpu", "gpu"]
+    return ["cpu"] if why_unavailable("gpu-emulated") else ["cpu", "gpu-emulated"]
+
+
+def why_unavailable(device: str) -> str | None:
     try:
-        find_device("gpu-emulated")
-    except DeviceError:
-        return ["cpu"]
-    return ["cpu", "gpu-emulated"]
+        find_device(device)
+    except DeviceError as error:
+        return str(error)
+    return None
 
 
 def every_kernel(op: str, devices: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -37,14 +43,37 @@ def every_kernel(op: str, devices: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield device, name
 
 
-def difference(actual: HostArray, expected: HostArray) -> str | None:
-    """Where two arrays of one shape differ by more than rounding, if they do. NaN equals NaN."""
+def difference(actual: HostArray, expected: HostArray, noise: float = 0) -> str | None:
+    """Where two arrays of one shape differ by more than rounding, if they do. NaN equals NaN.
+
+    Floats may also differ by `noise`. If that is infinite, they are not compared.
+    """
     agree: Any = actual == expected
-    if actual.dtype in _TOLERANCE:
+    if actual.dtype in _TOLERANCE and not agree.all():
+        if noise == math.inf:
+            return None
         tolerance = _TOLERANCE[actual.dtype]
         with np.errstate(all="ignore"):
-            agree = np.isclose(actual.astype(float), expected.astype(float), tolerance, tolerance, equal_nan=True)
+            agree = np.isclose(
+                actual.astype(float), expected.astype(float), tolerance, max(tolerance, noise), equal_nan=True
+            )
     if agree.all():
         return None
     index = tuple(np.argwhere(np.logical_not(agree))[0].tolist())
     return f"{actual[index]} instead of {expected[index]} at {list(index)}"
+
+
+def rounding_noise(arrays: Iterable[HostArray]) -> float:
+    """How far the order of sums may move a result, given the magnitude and the number of the floats involved.
+
+    It is infinite if one of them is so large that a sum or a square may overflow in one order and not in another.
+    """
+    noise = 0.0
+    for array in arrays:
+        if array.dtype in _TOLERANCE:
+            magnitudes = np.abs(array.astype(float))
+            peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+            if peak > math.sqrt(float(ml_dtypes.finfo(array.dtype).max)):
+                return math.inf
+            noise = max(noise, _TOLERANCE[array.dtype] * max(peak / 2, 1) * max(math.sqrt(array.size) / 16, 1))
+    return noise

@@ -33,8 +33,10 @@ _CASE_KEYS: dict[str, type] = {
     "requires": list,
     "assumes": list,
     "error": str,
+    "sizes": list,
+    "gradient": bool,
 }
-_KINDS: dict[type, str] = {str: "a string", list: "a list of strings", dict: "a table"}
+_KINDS: dict[type, str] = {str: "a string", list: "a list of strings", dict: "a table", bool: "true or false"}
 
 
 @attrs.frozen(eq=False)
@@ -61,23 +63,46 @@ class TensorSpec:
 
 @attrs.frozen(eq=False)
 class Case:
-    path: Path
+    path: Path | None
     op: str
     name: str
     inputs: tuple[TensorSpec | None, ...]
     attributes: Mapping[str, Any]
-    given: tuple[Truth, ...]
-    outputs: tuple[TensorSpec, ...] | None
-    requires: tuple[Truth, ...] | None
-    assumes: tuple[Truth, ...] | None
-    error: str | None
+    given: tuple[Truth, ...] = ()
+    outputs: tuple[TensorSpec, ...] | None = None
+    requires: tuple[Truth, ...] | None = None
+    assumes: tuple[Truth, ...] | None = None
+    error: str | None = None
+    sizes: tuple[Mapping[str, int], ...] = ()
+    gradient: bool = False
 
     def failure(self, what: object) -> SpecError:
         return SpecError(f"{self.path}, case {self.name!r}: {what}")
 
 
+def spec_files(path: Path) -> list[Path]:
+    """The file itself, or those in a folder and below it."""
+    if not path.exists():
+        raise SpecError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    files = sorted(
+        file
+        for file in path.rglob("*")
+        if file.suffix.lower() == ".toml"
+        and file.name != "pyproject.toml"
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    )
+    if not files:
+        raise SpecError(f"{path}: the folder holds no .toml file")
+    return files
+
+
 def read_spec(path: Path) -> list[Case]:
-    document = _read_toml(path)
+    return read_cases(path, read_toml(path))
+
+
+def read_cases(path: Path | None, document: Mapping[str, Any]) -> list[Case]:
     for key in document.keys() - {"op", "case"}:
         raise SpecError(f"{path}: unknown key {key!r}{suggest(key, ['op', 'case']) or '; a spec has op and [[case]]'}")
     op, tables = document.get("op"), document.get("case")
@@ -97,7 +122,7 @@ def read_spec(path: Path) -> list[Case]:
     return list(cases.values())
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
@@ -110,12 +135,14 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise SpecError(f"{path}: not valid TOML: {error}") from None
 
 
-def _read_case(path: Path, op: str, name: str, table: dict[str, Any]) -> Case:
+def _read_case(path: Path | None, op: str, name: str, table: dict[str, Any]) -> Case:
     for key, value in table.items():
         kind = _CASE_KEYS.get(key)
         if kind is None:
             raise SpecError(f"unknown key {key!r}{suggest(key, _CASE_KEYS) or '; a case has ' + ', '.join(_CASE_KEYS)}")
-        if not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(v, str) for v in value)):
+        if key == "sizes":
+            _check_sizes(value)
+        elif not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(v, str) for v in value)):
             raise SpecError(f"{key} must be {_KINDS[kind]}, not {value!r}")
     if "inputs" not in table:
         raise SpecError("inputs is missing")
@@ -136,7 +163,16 @@ def _read_case(path: Path, op: str, name: str, table: dict[str, Any]) -> Case:
         requires=each("requires", dims.parse_condition),
         assumes=each("assumes", dims.parse_condition),
         error=table.get("error"),
+        sizes=tuple(table.get("sizes", ())),
+        gradient=table.get("gradient", False),
     )
+
+
+def _check_sizes(sizes: Any) -> None:
+    if not isinstance(sizes, list) or not all(
+        isinstance(table, dict) and all(type(size) is int and size >= 0 for size in table.values()) for table in sizes
+    ):
+        raise SpecError(f"sizes must be a list of tables, as in [{{ N = 3, C = 0 }}], not {sizes!r}")
 
 
 def _read_attribute(value: Any) -> Any:

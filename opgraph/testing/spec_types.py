@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import attrs
 
 from opgraph import dims, registry
+from opgraph.backends.device import HostArray
 from opgraph.builder import Graph, Value
-from opgraph.dims import Facts, Truth
+from opgraph.dims import Binding, Facts, Truth
 from opgraph.errors import SpecError
 from opgraph.ir import Requirement
 from opgraph.testing.spec_file import Case, TensorSpec
@@ -37,6 +40,29 @@ def build(case: Case, feed_values: bool = False) -> Graph:
     return g
 
 
+def input_specs(case: Case) -> dict[str, TensorSpec]:
+    """By the names that `build` gives them."""
+    return {f"input{index}": spec for index, spec in enumerate(case.inputs) if spec is not None}
+
+
+def build_both(case: Case) -> list[Graph]:
+    """Also with its values fed, if it has any: a kernel then runs even where inference could compute the result."""
+    has_values = any(spec.values is not None for spec in input_specs(case).values())
+    return [build(case), *([build(case, feed_values=True)] if has_values else [])]
+
+
+def at_sizes(case: Case, binding: Binding, feeds: Mapping[str, HostArray]) -> Case:
+    """The case with the shapes of these feeds, and no symbol."""
+
+    def static(spec: TensorSpec, feed: HostArray) -> TensorSpec:
+        values = None if spec.values is None else tuple(feed.ravel().tolist())
+        span = spec.span and (binding.size(spec.span[0]), binding.size(spec.span[1]))
+        return TensorSpec(spec.text, spec.dtype, feed.shape, values, span)
+
+    inputs = tuple(spec and static(spec, feeds[f"input{index}"]) for index, spec in enumerate(case.inputs))
+    return attrs.evolve(case, inputs=inputs, given=(), sizes=())
+
+
 def _constant(g: Graph, spec: TensorSpec) -> Value:
     if not spec.has_formulas:
         return g.constant(spec.array())
@@ -54,7 +80,7 @@ def check_types(case: Case, g: Graph) -> None:
             matches = spec.shape is shape
         else:
             matches = len(shape) == len(spec.shape) and all(
-                bool(dims.symbols_of(size) & _unnamed(case, g))
+                bool(dims.symbols_of(size) & unnamed_symbols(case, g))
                 if said is None
                 else knowledge.facts.proves(said == size)
                 for said, size in zip(spec.shape, shape)
@@ -67,7 +93,7 @@ def check_types(case: Case, g: Graph) -> None:
     _check_conditions("assumes", case.assumes, g.assumptions, case.given)
 
 
-def _unnamed(case: Case, g: Graph) -> set[str]:
+def unnamed_symbols(case: Case, g: Graph) -> set[str]:
     """The symbols that the case cannot spell, and writes as `?`."""
     sizes = [size for spec in case.inputs if spec for size in (*(spec.shape or ()), *(spec.values or ()))]
     return g.draft.knowledge.symbols - dims.symbols_of(*(size for size in sizes if size is not None))

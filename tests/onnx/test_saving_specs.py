@@ -10,8 +10,9 @@ from saved_graphs import describe, run_in_onnxruntime
 import opgraph as og
 from opgraph import dtypes
 from opgraph.testing.comparing import difference
+from opgraph.testing.drawing import draw_feeds
 from opgraph.testing.spec_file import read_spec
-from opgraph.testing.spec_runner import _bindings, _feeds
+from opgraph.testing.spec_runner import _bindings
 from opgraph.testing.spec_types import build
 
 SPECS = sorted((pathlib.Path(__file__).parents[2] / "specs").glob("*.toml"))
@@ -40,7 +41,7 @@ def feeds_for(case, g):
     if any(x.type.shape is None for x in g.inputs.values()):
         return None
     for binding, _ in zip(_bindings(g, 0), range(8)):
-        feeds = _feeds(case, g, binding, np.random.default_rng(0))
+        feeds = draw_feeds(case, g, binding, np.random.default_rng(0))
         if all(feed.size for feed in feeds.values()):
             return feeds
     return None

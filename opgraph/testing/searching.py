@@ -1,0 +1,126 @@
+"""Looks for an example that fails, with Hypothesis, and makes it small."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import hypothesis
+import numpy as np
+from hypothesis import strategies
+
+from opgraph import dtypes
+from opgraph.testing.drawing import data_inputs
+from opgraph.testing.examples import Example, Recipe, Template, corners, draw_recipe, gentle_corners, long_corners, make
+from opgraph.testing.harness import Fault
+from opgraph.testing.spec_types import input_specs
+
+_SHRINKS = 150  # runs spent on sizes, and as many again on values
+
+
+@attrs.frozen
+class Failure:
+    example: Example
+    fault: Fault
+
+    @property
+    def size(self) -> int:
+        return sum(feed.size + sum(feed.shape) for feed in self.example.feeds.values())
+
+
+class Search:
+    """`check` raises a Fault for an example that fails."""
+
+    def __init__(self, templates: Sequence[Template], check: Callable[[Example], None], seed: int) -> None:
+        self._templates, self._check, self._seed = templates, check, seed
+        self._verdicts: dict[Recipe, bool] = {}  # a kernel with state may not fail twice, which Hypothesis needs
+        self._smallest: Failure | None = None
+        self._shrinks = 0
+
+    def run(self, examples: int, gentle: bool = False) -> Failure | None:
+        if gentle:
+            self._try(gentle_corners(self._templates), (examples + 1) // 2)
+        else:
+            self._try(corners(self._templates), (2 * examples + 4) // 5)
+        reserved = 0 if gentle else examples // 10
+        if not self._smallest:
+            self._draw(max(examples - len(self._verdicts) - reserved, 1), gentle)
+        if not self._smallest:
+            self._try(long_corners(self._templates), reserved)
+        return self._smallest and self._simplified(self._smallest)
+
+    def _try(self, recipes: Iterable[Recipe], most: int) -> None:
+        """After a failure, it goes on only with those that are smaller."""
+        bound = None
+        for recipe in itertools.islice(recipes, most):
+            if (bound is None or sum(recipe.extras) < bound) and self._fails(recipe):
+                bound = sum(recipe.extras)
+
+    def _draw(self, count: int, gentle: bool) -> None:
+        # Only coins are tossed. Hypothesis would mix into integers the constants of whichever modules are loaded,
+        # so that one seed gave other examples in another process, and it would keep a list of them on disk.
+        @strategies.composite
+        def recipes(draw: Any) -> Recipe:
+            def choose(limit: int) -> int:
+                bits = [draw(strategies.booleans()) for _ in range((limit - 1).bit_length())]
+                return sum(bit << place for place, bit in enumerate(reversed(bits))) * limit >> len(bits)
+
+            return draw_recipe(self._templates, choose, gentle)
+
+        settings = hypothesis.settings(
+            hypothesis.settings.get_profile("default"),
+            max_examples=count,
+            database=None,
+            deadline=None,
+            derandomize=False,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        with contextlib.suppress(hypothesis.errors.NoSuchExample):
+            hypothesis.find(recipes(), self._fails, settings=settings, random=random.Random(self._seed))
+
+    def _fails(self, recipe: Recipe) -> bool:
+        if recipe not in self._verdicts:
+            self._shrinks += self._smallest is not None
+            example = make(recipe, self._seed) if self._shrinks <= _SHRINKS else None
+            failure = example and self._failure(example)
+            self._verdicts[recipe] = failure is not None
+            if failure and (not self._smallest or failure.size < self._smallest.size):
+                self._smallest = failure
+        return self._verdicts[recipe]
+
+    def _failure(self, example: Example) -> Failure | None:
+        try:
+            self._check(example)
+        except Fault as fault:
+            return Failure(example, fault)
+        return None
+
+    def _simplified(self, failure: Failure) -> Failure:
+        """Makes ever shorter stretches of values 0, or else whole, wherever the same check still fails."""
+        template, budget = failure.example.template, _SHRINKS
+        for name, spec in input_specs(template.case).items():
+            if spec.values is not None or spec.span or name not in data_inputs(template.graphs[-1]):
+                continue
+            stretches = [(0, failure.example.feeds[name].size)]
+            for start, stop in stretches:
+                old = failure.example.feeds[name]
+                part = old.ravel()[start:stop]
+                is_last = stop - start == 1 and old.dtype in dtypes.FLOATS
+                for simpler in (np.zeros_like(part), np.round(part))[: 1 + is_last]:
+                    if simpler.tobytes() == part.tobytes() or (budget := budget - 1) < 0:
+                        break
+                    new = old.copy()
+                    new.flat[start:stop] = simpler
+                    found = self._failure(attrs.evolve(failure.example, feeds=failure.example.feeds | {name: new}))
+                    if found and found.fault.check == failure.fault.check:
+                        failure = found
+                        break
+                else:
+                    middle = (start + stop) // 2
+                    stretches += [(start, middle), (middle, stop)] * (stop - start > 1)
+        return failure
