@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, cast
 
 import attrs
@@ -21,7 +22,7 @@ from opgraph.infer.knowledge import Knowledge
 from opgraph.ir import Body, Node, Requirement, Tensor, TensorType
 from opgraph.onnx.downgrade import Inexpressible, express, onnx_name
 from opgraph.onnx.exact import write_attribute
-from opgraph.onnx.formulas import formula_of
+from opgraph.onnx.formulas import formula_of, own_formula
 from opgraph.onnx.functions import schema_of
 from opgraph.onnx.naming import CODES, FIRST_IR_WITH_DEFAULTS, NEWEST_OPSET, OWN_DOMAIN, OWN_VERSION
 from opgraph.onnx.notes import Notes, Stated
@@ -30,9 +31,11 @@ from opgraph.onnx.tensors import HostArray
 from opgraph.onnx.types import write_type
 
 _FIRST_IR_WITH_OVERLOADS = 10
+_DEEPEST_FORMULA = 32  # an operator that has a rule of its own may use itself in its formula, without end
 
 # What to do with a standard node that the opset cannot hold just as it is. "inline" and "call" both convert it
-# where they can; otherwise its formula takes its place, or becomes a function that it calls.
+# where they can; otherwise its formula takes its place, or becomes a function that it calls. With "inline", the
+# opset is settled, so an operator that ONNX lacks goes without its function if the opset cannot hold that.
 Fallback = Literal["refuse", "inline", "call"]
 
 
@@ -49,11 +52,34 @@ class Export:
         self.weights: list[tuple[TensorProto, HostArray]] = []
         self.domains = {"": opset}
         self.taken: set[str] = set()  # ONNX lets no subgraph use a name of the graphs around it
+        self.depth = 0  # of the formulas being written, one within another
         self.model.graph.name = "main"
         _Writer(self, graph.draft, self.model.graph).main().write(self.model)
         self.model.opset_import.extend(itertools.starmap(helper.make_opsetid, self.domains.items()))
         needed = _FIRST_IR_WITH_OVERLOADS if self.model.functions else FIRST_IR_WITH_DEFAULTS
         self.model.ir_version = max(helper.find_min_ir_version_for(self.model.opset_import[:1]), needed)
+
+    @contextlib.contextmanager
+    def within_formula(self) -> Iterator[None]:
+        if self.depth == _DEEPEST_FORMULA:
+            raise UnsupportedError("formulas are nested too deeply to be saved")
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    @contextlib.contextmanager
+    def optional_function(self) -> Iterator[None]:
+        """A function that cannot be written leaves no trace, unless another opset may yet hold it."""
+        functions, weights, domains = len(self.model.functions), len(self.weights), dict(self.domains)
+        try:
+            yield
+        except UnsupportedError as error:
+            if isinstance(error, OpsetLacks) and self.fallback != "inline":
+                raise
+            del self.model.functions[functions:], self.weights[weights:]
+            self.domains = domains
 
 
 class _Writer:
@@ -204,7 +230,7 @@ class _Writer:
         if isinstance(node.op, Foreign):
             self._foreign(node)
         elif (op_type := onnx_name(node.op)) is None:
-            self._own(node)
+            self._own_with_formula(node)
         else:
             try:
                 self._standard(node, op_type)
@@ -215,10 +241,10 @@ class _Writer:
         call, schema = express(node, op_type, self._export.opset)
         if call.is_converted and self._export.fallback == "refuse":
             raise Inexpressible("it would have to be converted")
+        captured = list(map(self._name, node.inputs[len(node.inputs) - getattr(node.op, "captured", 0) :]))
         proto = self._add(op_type, call.inputs, self._outputs(node), node.name, _attributes(call.attributes, schema))
         for name, value in call.attributes.items():
             if isinstance(value, Graph):
-                captured = list(map(self._name, node.inputs[len(node.inputs) - node.op.captured :]))
                 body = proto.attribute.add(name=name, type=AttributeProto.GRAPH).g
                 body.name = f"{proto.name}/{name}"
                 shapes = node.op.declared_shapes if isinstance(node.op, ops.Loop) else ()
@@ -230,7 +256,7 @@ class _Writer:
         try:
             call, schema = express(node, op_type, NEWEST_OPSET)
         except Inexpressible:  # it takes more than ONNX's operator ever has
-            self._own(node)
+            self._own_with_formula(node)
             return
         error = OpsetLacks(f"{node.label} cannot be saved at opset {export.opset}: {lack}; choose a later opset")
         newest = NodeProto(op_type=op_type, attribute=_attributes(call.attributes, schema))
@@ -240,8 +266,8 @@ class _Writer:
         if not body or any(isinstance(inner.op, Foreign) for inner in body.nodes):
             raise error
         try:
-            if export.fallback == "call" and isinstance(self._target, GraphProto):
-                self._call(node, body)
+            if export.fallback == "call" and not export.depth:
+                self._define(self._own(node), node, body)
             else:
                 self._inline(body, self._outputs(node))
         except OpsetLacks:
@@ -253,17 +279,27 @@ class _Writer:
         for tensor, name in zip(body.outputs, outputs):
             if tensor in made:
                 self._names.setdefault(tensor, name)
-        for inner in body.nodes:
-            self._write(inner)
+        with self._export.within_formula():
+            for inner in body.nodes:
+                self._write(inner)
         for tensor, name in zip(body.outputs, outputs):
             if self._names.get(tensor) != name:
                 self._add("Identity", [tensor], [name], "")
 
-    def _call(self, node: Node, body: Body) -> None:
-        """opgraph loads the node as its own operator, and other runtimes run the function."""
-        proto, functions = self._own(node), self._export.model.functions
-        proto.overload = str(len(functions))
-        function = functions.add(domain=proto.domain, name=proto.op_type, overload=proto.overload)
+    def _own_with_formula(self, node: Node) -> None:
+        if (body := own_formula(node, self._knowledge)) is None:
+            self._own(node)
+        elif self._export.depth:  # onnxruntime cannot find an overload that a function calls
+            self._inline(body, self._outputs(node))
+        else:
+            proto = self._own(node)
+            with self._export.optional_function():
+                self._define(proto, node, body)
+
+    def _define(self, proto: NodeProto, node: Node, body: Body) -> None:
+        """Make the node call a function. opgraph loads it as its operator if that is registered."""
+        functions = self._export.model.functions
+        function = functions.add(domain=proto.domain, name=proto.op_type, overload=str(len(functions)))
         function.attribute.extend(attribute.name for attribute in proto.attribute)
         writer = _Writer(self._export, Draft(self._knowledge), function)
         writer._knowledge = self._knowledge
@@ -275,6 +311,7 @@ class _Writer:
         function.output.extend(self._unused("output") for _ in node.outputs)
         writer._inline(body, function.output)
         function.opset_import.extend(itertools.starmap(helper.make_opsetid, self._export.domains.items()))
+        proto.overload = function.overload
 
     def _own(self, node: Node) -> NodeProto:
         """Defaults are written too, so that the file keeps its meaning if they change."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,11 +31,18 @@ def formula_of(node: Node, newest: NodeProto, knowledge: Knowledge) -> Body | No
         if rewrite := _REWRITES.get(node.op.op_name):
             result = rewrite(Call(draft, Operators(), node.name, node.op.op_name, list(node.inputs), {}, ()), node.op)
             return Body(tuple(draft.nodes), (result,)) if result and len(node.outputs) == 1 else None
-        if defines(node.op, "expand"):
-            return node.body or expand_formula(knowledge, node.op, node.inputs, node.name)
-        return _definition(node, newest, draft)
+        return own_formula(node, knowledge) if defines(node.op, "expand") else _definition(node, newest, draft)
     except (InferenceError, ModelError):
         return None
+
+
+def own_formula(node: Node, knowledge: Knowledge) -> Body | None:
+    """What the operator's `expand` gives for this node's types, if it has one."""
+    if node.body or not defines(node.op, "expand"):
+        return node.body
+    with contextlib.suppress(Exception):  # an operator with a rule and a kernel works even where its formula fails
+        return expand_formula(knowledge, node.op, node.inputs, node.name)
+    return None
 
 
 def _sliced_shape(call: Call, op: Any) -> Tensor | None:

@@ -58,7 +58,7 @@ def _at_default_opset(graph: Graph) -> Export:
     attempts: list[tuple[int, Fallback]] = [(opset, "refuse") for opset in _PREFERRED]
     attempts += [(opset, "call") for opset in (*_PREFERRED, NEWEST_OPSET)]
     # An operator that opgraph does not know may tie the model to the old opset that it came from.
-    attempts += [(opset, "inline") for opset in reversed(range(OLDEST_OPSET, _PREFERRED.start))]
+    attempts += [(opset, "inline") for opset in (*reversed(range(OLDEST_OPSET, _PREFERRED.start)), *_PREFERRED)]
     for opset, fallback in attempts:
         with contextlib.suppress(OpsetLacks):
             return Export(graph, opset, fallback)
