@@ -19,7 +19,7 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, constant_of
+from opgraph.ops.gradients import apply, constant_of, where
 from opgraph.ops.moving import gathered_back, moved_back, sizes_at, typed_like
 
 __all__ = ["Concat", "Gather", "Slice", "Split"]
@@ -152,7 +152,8 @@ class Slice(Primitive):
         axes = g.constant(list(range(*starts.type.static_shape)), INT64) if axes is None else axes
         lengths = sizes_at(x, axes)
         starts = apply("Cast", starts, to=INT64)
-        before = apply("Max", apply("Min", starts, lengths) + lengths * apply("Cast", starts < 0, to=INT64), 0)
+        starts = apply("Min", where(starts > -_NO_LIMIT, starts), lengths)
+        before = apply("Max", starts + lengths * apply("Cast", starts < 0, to=INT64), 0)
         pads = apply("Concat", before, lengths - before - sizes_at(dy, axes), axis=0)
         return typed_like(apply("Pad", dy, pads, None, axes), x)
 

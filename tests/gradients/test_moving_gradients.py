@@ -7,7 +7,7 @@ import opgraph as og
 from opgraph.testing.gradients import gradient_fault
 
 X, MOST, LEAST = "float32[A, B, C]", 2**63 - 1, -(2**63)
-SIZES = [dict(A=2, B=4, C=3), dict(A=1, B=3, C=1), dict(A=0, B=3, C=2)]
+SIZES = [dict(zip("ABC", sizes)) for sizes in ((2, 4, 3), (1, 3, 1), (0, 3, 2))]
 
 
 def case(op, *inputs, **attributes):
