@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import INT64, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import reduced_shape
 from opgraph.ir import Shape
+from opgraph.ops.gradients import (
+    apply,
+    full_like,
+)
 
 __all__ = ["ArgMax", "ArgMaxWithValue", "ArgMin", "ArgMinWithValue"]
 
@@ -33,6 +39,15 @@ class _WithValue(_Search):
 
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
         return INT64, x.dtype
+
+    def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], x: Value) -> Value:
+        """All of it goes to the element that the index names."""
+        zeros, index, dvalue = full_like(x, 0), y[0], dy[1]
+        if not self.keep_dims:
+            index, dvalue = (apply("Unsqueeze", each, [self.axis]) for each in (index, dvalue))
+        if not x.type.shape:  # a scalar has no axis to write along
+            zeros, index, dvalue = (apply("Expand", each, [1]) for each in (zeros, index, dvalue))
+        return apply("ScatterElements", zeros, index, dvalue, axis=self.axis)
 
 
 @register_op("ArgMaxWithValue")

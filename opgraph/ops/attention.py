@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
 
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import FLOATS, INT64, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match, require_broadcasts_to, require_rank, require_shape
 from opgraph.ir import Shape
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    full_like,
+    recast,
+    reshape_like,
+    size_as_float,
+    sum_over,
+    where,
+)
+from opgraph.ops.heads import join_heads, split_heads, stack_heads
+from opgraph.ops.linalg import transposed
 
 __all__ = ["Attention", "RotaryEmbedding"]
 
@@ -91,6 +106,50 @@ class Attention(Primitive):
     def infer_type(self, ctx: Context, q: Operand, k: Operand, v: Operand, *_: Operand | None) -> tuple[DType, ...]:
         return q.dtype, q.dtype, v.dtype, q.dtype
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], *inputs: Any) -> list[Value | None]:
+        q, k, v, mask, past_key, *_ = inputs
+        _, keys, values, weights = self._at_stage(3, inputs)
+        queries, dresult = split_heads(q, self.q_num_heads), stack_heads(split_heads(dy[0], self.q_num_heads), keys)
+        dweights = reshape_like(dresult @ transposed(values), weights)
+        dproducts, dmask = self._through_scores(dweights, weights, dy[3] if len(dy) > 3 else None, inputs)
+        dproducts = stack_heads(dproducts, keys)
+        size = size_as_float(apply("Max", apply("Shape", queries, start=3), 1), q)
+        scale = size**-0.5 if self.scale is None else self.scale
+        dq = join_heads(reshape_like(dproducts @ keys * scale, queries), q)
+        dkeys = transposed(dproducts) @ stack_heads(queries, keys) * scale
+        dvalues = transposed(stack_heads(weights, keys)) @ dresult
+        dkeys, dvalues = (sum(dy[index : index + 1], part) for index, part in enumerate((dkeys, dvalues), 1))
+        if past_key is None:
+            return [dq, join_heads(dkeys, k), join_heads(dvalues, v), dmask]
+        lengths = [past_key.shape[2], k.shape[-2]]
+        (dpast_key, dk), (dpast_value, dv) = (g.apply("Split", part, lengths, axis=2) for part in (dkeys, dvalues))
+        return [dq, join_heads(dk, k), join_heads(dv, v), dmask, dpast_key, dpast_value]
+
+    def _at_stage(self, stage: int, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
+        """All four outputs, computed again, so that the forward node need not keep its scores."""
+        return tuple(recast(self, Attention, qk_matmul_output_mode=stage)(*inputs, outputs=4))
+
+    def _through_scores(
+        self, dweights: Value, weights: Value, dshown: Value | None, inputs: Sequence[Value | None]
+    ) -> tuple[Value, Value | None]:
+        """The gradients for the scaled products and for the mask. That of the fourth output joins at its stage."""
+
+        def joined(stage: int, dscores: Value) -> Value:
+            if dshown is None or stage != self.qk_matmul_output_mode:
+                return dscores
+            return dscores + (where(self._at_stage(2, inputs)[3] > -math.inf, dshown) if stage == 2 else dshown)
+
+        dweights, mask, dmask = joined(3, dweights), inputs[3], None
+        dmasked = joined(2, weights * (dweights - sum_over(dweights * weights, [3])))
+        if mask is not None and mask.dtype in FLOATS:
+            widths = apply("Concat", apply("Shape", mask, start=-1), apply("Shape", weights, start=3), axis=0)
+            dmask = apply("Slice", dmasked, [0], apply("Gather", widths, [0]), [3])  # a scalar covers all keys
+        dcapped = joined(1, dmasked)
+        if self.softcap:
+            dcapped *= 1 - (self._at_stage(1, inputs)[3] / self.softcap) ** 2
+        return joined(0, dcapped), dmask
+
 
 @register_op("RotaryEmbedding")
 class RotaryEmbedding(Primitive):
@@ -124,3 +183,25 @@ class RotaryEmbedding(Primitive):
                 if positions is None:
                     require_broadcasts_to(ctx, table, (batch, length, table.shape[-1]))
         return x.shape
+
+    @at_full_precision
+    def grad(
+        self, g: Graph, dy: Value, y: Value, x: Value, cos: Value, sin: Value, positions: Value | None = None
+    ) -> list[Value]:
+        dx = self(dy, cos, -sin, positions)
+        if x.type.shape is None:
+            return [dx, NotImplemented, NotImplemented]
+        (a, b), (da, db) = self._pairs(x), self._pairs(dy)
+        dcos, dsin = (sum_over(each, [1], keepdims=False) for each in (da * a + db * b, db * a - da * b))
+        if positions is None:
+            return [dx, dcos, dsin]
+        rows = apply("Unsqueeze", apply("Expand", positions, apply("Shape", dcos, end=2)), [2])
+        tables = (cos, dcos), (sin, dsin)
+        return [dx, *(apply("ScatterND", full_like(table, 0), rows, part, reduction="add") for table, part in tables)]
+
+    def _pairs(self, x: Value) -> list[Value]:
+        """The first and the second feature of each pair."""
+        x = split_heads(x, self.num_heads)
+        turned = self.rotary_embedding_dim or x.shape[3]
+        bounds = [(0, turned), (1, turned)] if self.interleaved else [(0, turned // 2), (turned // 2, turned)]
+        return [apply("Slice", x, [start], [end], [3], [1 + self.interleaved]) for start, end in bounds]

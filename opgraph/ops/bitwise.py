@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, INTEGERS, DType
 from opgraph.infer import Context, DTypeAttribute, Operand, register_op
 from opgraph.ops.elementwise import Binary, Unary
@@ -56,3 +57,6 @@ class BitCast(Unary):
         to: DType = self.to
         ctx.require(to.itemsize == x.dtype.itemsize, f"{to} and {x.dtype} must have the same width")
         return to
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        return dy if y.dtype == x.dtype else NotImplemented

@@ -10,12 +10,22 @@ from typing import Any
 import numpy as np
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import ALL, FLOAT32, FLOATS, INT64, NUMBERS, SIGNED, DType
 from opgraph.errors import InferenceError
 from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.rules import require_rank, scalar_value, size_from_values, vector_values
 from opgraph.ir import Element, Ratio, Shape
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    full_like,
+    reshape_like,
+    sum_over,
+    where,
+    zero_gradient,
+)
 
 __all__ = ["Constant", "ConstantOfShape", "EyeLike", "OneHot", "Range"]
 
@@ -105,6 +115,13 @@ class Range(Primitive):
 
         return list(map(entry, range(count)))
 
+    @at_full_precision
+    def grad(
+        self, g: Graph, dy: Value, y: Value, start: Value, limit: Value, delta: Value
+    ) -> tuple[Value, None, Value]:
+        steps = apply("CumSum", full_like(dy, 1), 0, exclusive=True)
+        return reshape_like(sum_over(dy, [0]), start), None, reshape_like(sum_over(dy * steps, [0]), delta)
+
 
 def _range_length(ctx: Context, start: Element, limit: Element, delta: Element) -> Size | None:
     """max(ceil((limit - start)/delta), 0), which for floats is computed in float64. None if no formula is exact."""
@@ -149,6 +166,8 @@ class EyeLike(Primitive):
     def infer_type(self, ctx: Context, x: Operand) -> DType:
         return x.dtype if self.dtype is None else self.dtype
 
+    grad = zero_gradient
+
 
 @register_op("OneHot")
 class OneHot(Primitive):
@@ -178,3 +197,10 @@ class OneHot(Primitive):
 
     def infer_type(self, ctx: Context, indices: Operand, depth: Operand, values: Operand) -> DType:
         return values.dtype
+
+    def grad(
+        self, g: Graph, dy: Value, y: Value, indices: Value, depth: Value, values: Value
+    ) -> tuple[None, None, Value]:
+        hot = self(indices, apply("Gather", apply("Shape", y), self.axis), np.array([False, True]))
+        off, on = (apply("Reshape", apply("ReduceSum", where(chosen, dy)), [1]) for chosen in (~hot, hot))
+        return None, None, reshape_like(apply("Concat", off, on, axis=0), values)

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import re
+import string
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import NUMBERS
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match, require_rank
 from opgraph.ir import Shape
+from opgraph.ops.gradients import (
+    apply,
+    expand_like,
+    sum_to,
+)
+from opgraph.ops.linalg import identity_matrix
 
 __all__ = ["Einsum"]
 
@@ -74,3 +82,32 @@ class Einsum(Primitive):
             for label, size in own.items():
                 (sizes[label],) = ctx.broadcast((sizes.get(label, size),), (size,))
         return tuple(sizes[label] for label in output_labels)
+
+    def grad(self, g: Graph, dy: Value, y: Value, *inputs: Value) -> list[Value]:
+        terms, result = self._terms()
+        factors = list(zip(terms, inputs))
+        last = result if "..." in self.equation else _letters(result), dy
+        return [_factor_grad(*factor, [*factors[:i], *factors[i + 1 :], last]) for i, factor in enumerate(factors)]
+
+
+def _einsum(factors: Sequence[tuple[str, Value]], result: str) -> Value:
+    terms, values = zip(*factors)
+    return values[0] if terms == (result,) else apply("Einsum", *values, equation=f"{','.join(terms)}->{result}")
+
+
+def _factor_grad(term: str, x: Value, others: Sequence[tuple[str, Value]]) -> Value:
+    """The product of the other factors and dy, at first with "..." in front and each letter of the term once."""
+    letters, elsewhere = "".join(dict.fromkeys(_letters(term))), "".join(other for other, _ in others)
+    plain = "..." * ("..." in term) + letters
+    shared = "..." * ("..." in elsewhere) + "".join(letter for letter in letters if letter in elsewhere)
+    product, like = _einsum(others, shared), _einsum([(term, x)], plain)
+    if lacking := [axis for axis, letter in enumerate(letters, -len(letters)) if letter not in elsewhere]:
+        product = apply("Unsqueeze", product, lacking)
+    factors, result = [(plain, sum_to(expand_like(product, like), like))], ""
+    spare = (letter for letter in string.ascii_letters if letter not in term)
+    for letter in term:
+        repeated = letter.isalpha() and letter in result
+        result += next(spare) if repeated else letter
+        if repeated:
+            factors.append((letter + result[-1], identity_matrix(like, letters.index(letter) - len(letters))))
+    return _einsum(factors, result)

@@ -91,7 +91,7 @@ def at_full_precision(rule: _Rule) -> _Rule:
 
         answer = rule(op, g, *wide((dy, y, *inputs)))
         parts = zip(answer if isinstance(answer, tuple | list) else [answer], inputs)
-        return [cast_like(part, x) if isinstance(part, Value) and x is not None else None for part, x in parts]
+        return [cast_like(part, x) if isinstance(part, Value) and x is not None else part for part, x in parts]
 
     return cast(_Rule, widened)
 
@@ -111,9 +111,14 @@ def attains(x: Value, extremum: Value) -> Value:
     return (x == extremum) | apply("IsNaN", x)
 
 
+def size_as_float(size: Value, like: Value) -> Value:
+    """ReduceL1 hides the formula, of which a Cast would otherwise assume that the float holds it exactly."""
+    return cast_like(apply("ReduceL1", size, keepdims=False), like)
+
+
 def count_per(x: Value, reduced: Value) -> Value:
     """How many elements of x went into each one of `reduced`, as a float."""
-    return cast_like(apply("Size", x), x) / cast_like(apply("Size", reduced), x)
+    return size_as_float(apply("Size", x), x) / size_as_float(apply("Size", reduced), x)
 
 
 def axes_from(x: Value, first: int) -> Sequence[int] | Value:

@@ -9,8 +9,10 @@ from opgraph.infer.rules import match_axes, require_broadcasts_to, require_rank
 from opgraph.ir import Shape
 from opgraph.ops.gradients import (
     apply,
+    at_full_precision,
     reshape_like,
     sum_to,
+    where,
 )
 
 __all__ = ["Det", "Gemm", "MatMul"]
@@ -32,6 +34,12 @@ def transposed(x: Value) -> Value:
         return apply("Einsum", x, equation="...ij->...ji")
     *batch, rows, columns = range(len(x.shape))
     return apply("Transpose", x, perm=(*batch, columns, rows))
+
+
+def identity_matrix(x: Value, axis: int) -> Value:
+    """In the dtype of x, and as large as that axis."""
+    square = apply("Gather", apply("Shape", x), [axis, axis])
+    return apply("EyeLike", apply("Expand", x.graph.constant(0, x.dtype), square))
 
 
 def _has_rank(x: Value, rank: int) -> bool:
@@ -93,9 +101,9 @@ class Gemm(Primitive):
         return shape
 
     def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value, c: Value | None = None) -> tuple[Value, ...]:
-        swapped = self.transA and not _has_rank(a, 1)
-        da, db = _linear_grad(dy, transposed(a) if swapped else a, b, self.alpha, bool(self.transB))
-        gradients = transposed(da) if swapped else da, db
+        left = transposed(_with_axis_for(a, a, -1)) if self.transA else a
+        da, db = _linear_grad(dy, left, b, self.alpha, bool(self.transB))
+        gradients = reshape_like(transposed(da), a) if self.transA else da, db
         return gradients if c is None else (*gradients, dy if self.beta == 1 else dy * self.beta)
 
 
@@ -109,3 +117,12 @@ class Det(Primitive):
         require_rank(ctx, x, 2, None)
         match_axes(ctx, x, -2, x, -1)
         return x.shape[:-2]
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        """Cofactor (i, j) is the determinant with row i replaced by unit vector j. So x need not have an inverse."""
+        eye = identity_matrix(x, -1)
+        replaced = where(
+            apply("Unsqueeze", eye == 1, [1, 3]), apply("Unsqueeze", eye, [1]), apply("Unsqueeze", x, [-4, -3])
+        )
+        return apply("Unsqueeze", dy, [-2, -1]) * self(replaced)

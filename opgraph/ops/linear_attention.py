@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS, DType
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.attention import by_head
+from opgraph.ops.control import Scan
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    full_like,
+    reshape_like,
+    size_as_float,
+    sum_over,
+    sum_to,
+)
+from opgraph.ops.linalg import transposed
 
 __all__ = ["LinearAttention"]
 
@@ -77,3 +90,72 @@ class LinearAttention(Primitive):
     ) -> tuple[DType, ...]:
         state = (past_state or q).dtype
         return q.dtype, state, state
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], *inputs: Any) -> list[Value | None]:
+        """Everything is a matrix for each [batch, token, head of k, state of that head]."""
+        q, k, v, past_state, decay, beta = inputs
+        heads, each = self.kv_num_heads, self.state_heads // self.kv_num_heads
+
+        def by_token(x: Value, *sizes: int) -> Value:
+            return apply("Reshape", x, [0, 0, heads, *sizes])
+
+        def by_state(x: Value) -> Value:
+            shape = apply("Concat", apply("Shape", x, end=2), [heads, each], apply("Shape", x, start=3), axis=0)
+            return apply("Reshape", x, shape, allowzero=True)
+
+        queries, keys = by_token(q, 1, self.q_num_heads // heads, -1), by_token(k, 1, 1, -1)
+        scale = self.scale or size_as_float(apply("Shape", keys, start=5), q) ** -0.5
+        dresult = by_token(dy[0], each, self.q_num_heads // heads, -1) * scale
+        retained = None if decay is None else apply("Exp", by_token(decay, each, -1, 1))
+        rate = None if beta is None else by_token(apply("Expand", beta, [self.state_heads]), each, 1, 1)
+
+        history = self(*inputs, outputs=3)[2]
+        first = apply("Unsqueeze", full_like(dy[1], 0) if past_state is None else past_state, [1])
+        before = by_state(apply("Slice", apply("Concat", first, history, axis=1), [0], [-1], [1]))
+        faded = before if retained is None else before * retained
+        lacking = by_token(v, each, 1, -1) if rate is None else by_token(v, each, 1, -1) - keys @ faded
+
+        dlast = apply("Squeeze", by_state(apply("Unsqueeze", dy[1], [1])), [1])
+        direct = sum(map(by_state, dy[2:]), transposed(queries) @ dresult)
+        dfirst, dstates = _back_in_time(dlast, direct, keys, rate, retained)
+        dadded = keys @ dstates
+        dv = dadded if rate is None else rate * dadded
+        dk, dfaded, dbeta = (lacking if rate is None else rate * lacking) @ transposed(dstates), dstates, None
+        if rate is not None:
+            dk, dfaded = dk - dv @ transposed(faded), dstates - transposed(keys) @ dv
+            dbeta = apply("Reshape", sum_over(dadded * lacking, [5]), [0, 0, self.state_heads])
+        return [
+            reshape_like(sum_to(dresult @ transposed(by_state(history)), queries), q),
+            reshape_like(sum_to(dk, keys), k),
+            reshape_like(dv, v),
+            reshape_like(dfirst, dy[1]),
+            None if retained is None else reshape_like(sum_to(dfaded * faded, retained), decay),
+            dbeta,
+        ]
+
+
+def _back_in_time(dlast: Value, direct: Value, keys: Value, rate: Value | None, retained: Value | None) -> Any:
+    """The gradients for the first state and for that after each token. `direct` is what no later state passes on."""
+    body, scanned = Graph(), []
+
+    def token(x: Value) -> Value:
+        scanned.append(x)
+        return body.input(f"token_{len(scanned)}", x.dtype)
+
+    dstate = dbefore = body.input("dlater", dlast.dtype) + token(direct)
+    if rate is not None:
+        dbefore -= token(transposed(rate * keys)) @ (token(keys) @ dstate)
+    if retained is not None:
+        dbefore *= token(retained)
+    body.output(dbefore=dbefore, dstate=dstate)
+    ones = [1] * len(scanned)
+    scan = Scan(
+        body=body,
+        num_scan_inputs=len(scanned),
+        scan_input_axes=ones,
+        scan_input_directions=ones,
+        scan_output_axes=[1],
+        scan_output_directions=[1],
+    )
+    return scan(dlast, *scanned)

@@ -5,11 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import BOOL, INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank
 from opgraph.ir import Shape
+from opgraph.ops.gradients import (
+    apply,
+    reshape_like,
+)
 
 __all__ = ["Compress", "NonZero", "Trilu"]
 
@@ -48,6 +53,15 @@ class Compress(Primitive):
         length = dims.minimum(shape[axis], condition.size) if condition.has_rank else shape[axis]
         return replace_axis(shape, axis, _count_nonzero(ctx, condition, ctx.simplify(length)))
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, condition: Value) -> Value:
+        """Each slice reads its place in dy, counted from 1; one that was dropped reads zeros that are put in front."""
+        axis = self.axis or 0
+        length = apply("Size", x) if self.axis is None else apply("Gather", apply("Shape", x), axis)
+        widths = apply("Concat", [0], length - apply("Shape", condition), axis=0)
+        kept = apply("Pad", apply("Cast", condition, to=INT64), widths)
+        padded = apply("Pad", dy, [1, 0], None, [axis])
+        return reshape_like(apply("Gather", padded, kept * apply("CumSum", kept, 0), axis=axis), x)
+
 
 def _count_nonzero(ctx: Context, x: Operand, length: Size) -> Size:
     """Among the first `length` elements."""
@@ -71,3 +85,6 @@ class Trilu(Primitive):
         if k and k.has_rank:
             ctx.require(k.size == 1, "k must hold one element")
         return x.shape
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, k: Value | None = None) -> Value:
+        return apply("Trilu", dy, k, upper=self.upper)

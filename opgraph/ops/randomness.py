@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from opgraph import dtypes
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, FLOAT32, FLOATS, INDICES, INT32, DType
 from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_scalar
-from opgraph.ir import Shape
+from opgraph.ir import Shape, Tensor, TensorType
+from opgraph.ops.gradients import (
+    apply,
+    cast_like,
+    constant_of,
+    reshape_like,
+    where,
+    zero_gradient,
+)
 
 __all__ = [
     "Bernoulli",
@@ -51,6 +61,8 @@ class _Shaped(_Sampler):
 class _Like(_Sampler):
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         return x.shape
+
+    grad = zero_gradient
 
 
 @register_op("RandomUniform")
@@ -132,3 +144,33 @@ class Dropout(Random):
     ) -> tuple[Shape, Shape]:
         require_scalar(ctx, ratio, training_mode)
         return x.shape, x.shape
+
+    def grad(
+        self,
+        g: Graph,
+        dy: Sequence[Value],
+        y: Sequence[Value],
+        x: Value,
+        ratio: Value | None = None,
+        training_mode: Value | None = None,
+    ) -> tuple[Value, Value | None]:
+        mode = constant_of(training_mode)
+        if training_mode is None or (mode is not None and not mode.any()):
+            return dy[0], None
+        training, dropped = (
+            apply("Reshape", each, []) for each in (training_mode, g.constant(0.5) if ratio is None else ratio)
+        )
+        dx = where(y[1] if len(y) > 1 else _ask_for_mask(y[0]), dy[0]) / cast_like(1 - where(training, dropped), x)
+        if ratio is None:
+            return dx, None
+        dratio = apply("ReduceSum", cast_like(dy[0] * y[0], ratio), keepdims=False) / (1 - dropped)
+        return dx, reshape_like(where(training, dratio), ratio)
+
+
+def _ask_for_mask(y: Value) -> Value:
+    """Gives the node that made y its second output. Another node would draw another mask."""
+    draft = y.graph.draft
+    node = next(node for node in draft.nodes if y.tensor in node.outputs)
+    mask = draft.adopt(Tensor(draft.unused_name("mask"), TensorType(BOOL, y.type.shape)))
+    node.outputs += (mask,)
+    return Value(y.graph, mask)

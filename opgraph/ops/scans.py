@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import INDICES, INT64, INTEGERS, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.rules import int_values, replace_axis, require_rank, require_scalar, scalar_value, size_from_values
 from opgraph.ir import Element, Shape
 from opgraph.ir.elements import Elements
+from opgraph.ops.gradients import (
+    apply,
+    at_full_precision,
+    full_like,
+    where,
+)
 
 __all__ = ["CumProd", "CumSum", "TopK"]
 
@@ -52,6 +59,10 @@ class Cumulative(Primitive):
             lines[index] = totals[:-1] if self.exclusive else totals[1:]
         return result
 
+    def _sum_back(self, dy: Value, axis: Value) -> Value:
+        """For each entry, the sum of dy over the totals that it went into."""
+        return apply("CumSum", dy, axis, exclusive=self.exclusive, reverse=not self.reverse)
+
 
 @register_op("CumSum")
 class CumSum(Cumulative):
@@ -60,6 +71,9 @@ class CumSum(Cumulative):
     neutral = 0
     step = operator.add
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, axis: Value) -> Value:
+        return self._sum_back(dy, axis)
+
 
 @register_op("CumProd")
 class CumProd(Cumulative):
@@ -67,6 +81,17 @@ class CumProd(Cumulative):
 
     neutral = 1
     step = arithmetic.multiply
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, axis: Value) -> Value:
+        """A zero cannot be divided out, so it is left out. From the third on, even second derivatives are 0."""
+        is_zero = x == 0
+        zeros = apply("CumSum", apply("Cast", is_zero, to=INT64), axis, reverse=self.reverse)
+        dx = self._sum_back(dy * y, axis) / where(is_zero, 1, x)
+        for count in (1, 2):
+            left_out = is_zero & (zeros == count)
+            dx = where(left_out, self._sum_back(dy * self(where(left_out, 1, x), axis), axis), dx)
+        return where(is_zero & (zeros > 2), 0, dx)
 
 
 @register_op("TopK")
@@ -95,3 +120,6 @@ class TopK(Primitive):
         ctx.require(count <= length, f"k is {count}, but axis {axis} of x has only {length} entries")
         shape = replace_axis(x.shape, axis, count)
         return shape, shape
+
+    def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], x: Value, k: Value) -> Value:
+        return apply("ScatterElements", full_like(x, 0), y[1], dy[0], axis=self.axis)
