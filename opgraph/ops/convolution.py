@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import ALL, FLOATS, INT64
 from opgraph.errors import InferenceError
@@ -13,8 +14,9 @@ from opgraph.infer import Context, Operand, register_op
 from opgraph.infer.rules import match, match_axes, require_rank, require_shape, sizes_from_vector
 from opgraph.infer.windows import OnnxWindowed, Window, window_counts
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply, recast, sum_over
 
-__all__ = ["Col2Im", "Conv", "ConvTranspose", "DeformConv", "MaxUnpool"]
+__all__ = ["Col2Im", "Conv", "ConvGradFilter", "ConvGradInput", "ConvTranspose", "DeformConv", "MaxUnpool"]
 
 
 class Convolution(OnnxWindowed):
@@ -50,6 +52,9 @@ class Convolution(OnnxWindowed):
         return (x.shape[0], w.shape[0], *window_counts(ctx, self.windows(x.shape[2:], kernel), "x"))
 
 
+_Gradients = tuple[Value | None, ...]
+
+
 def _only_channels(ctx: Context, channels: Size, axes: int) -> Shape:
     batch, *lengths = (ctx.fresh_size(why="the rank of x is unknown") for _ in range(axes + 1))
     return (batch, channels, *lengths)
@@ -61,6 +66,9 @@ class Conv(Convolution):
 
     def infer_shape(self, ctx: Context, x: Operand, w: Operand, bias: Operand | None = None) -> Shape:
         return self.convolved_shape(ctx, x, w, bias)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, w: Value, bias: Value | None = None) -> _Gradients:
+        return _gradients(self, dy, x, w, bias)
 
 
 @register_op("DeformConv")
@@ -110,6 +118,9 @@ class ConvTranspose(Convolution):
         match_axes(ctx, x, 1, w, 0)
         return (x.shape[0], filters, *(window.length for window in self.output_windows(x.shape[2:], kernel)))
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, w: Value, bias: Value | None = None) -> _Gradients:
+        return _gradients(self, dy, x, w, bias)
+
     def output_windows(self, counts: Sequence[Any], kernel: Sequence[Any]) -> list[Window]:
         """The windows on the output: one for each cell of x."""
         rank, windows = len(counts), []
@@ -128,6 +139,72 @@ class ConvTranspose(Convolution):
             before = (dims.maximum(full - length, 0) + (self.auto_pad != "SAME_UPPER")) // 2 if lengths else pads[axis]
             windows.append(Window(length, size, stride, dilation, before, full - length - before, count))
         return windows
+
+
+class ConvolutionGrad(Convolution):
+    """A gradient of Conv(x, w) or, if `transposed`, of ConvTranspose(x, w), with the same attributes."""
+
+    transposed: bool = False
+    output_padding: Sequence[int] | None = None
+    output_shape: Sequence[int] | None = None
+
+    dtypes = {"x": FLOATS, "w": "x", "dy": "x"}
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if not self.transposed and (self.output_padding or self.output_shape):
+            raise InferenceError("output_padding and output_shape need transposed=True")
+
+    @property
+    def forward(self) -> Conv | ConvTranspose:
+        return recast(self, ConvTranspose) if self.transposed else recast(self, Conv)
+
+    def image_windows(self, lengths: Sequence[Any], kernel: Sequence[Any]) -> list[Window]:
+        """The windows on x or, if `transposed`, on dy, given the lengths of x."""
+        if self.transposed:
+            return recast(self, ConvTranspose).output_windows(lengths, kernel)
+        return self.windows(lengths, kernel)
+
+    def require_operands(self, ctx: Context, x: Operand, w: Operand, dy: Operand) -> None:
+        if x.has_rank and w.has_rank:
+            require_shape(ctx, dy, self.forward.infer_shape(ctx, x, w), "convolved shape")
+
+
+@register_op("ConvGradInput")
+class ConvGradInput(ConvolutionGrad):
+    """The gradient of Conv, or with `transposed` of ConvTranspose, for x. Of x it uses only the shape."""
+
+    def infer_shape(self, ctx: Context, x: Operand, w: Operand, dy: Operand) -> Shape:
+        self.require_operands(ctx, x, w, dy)
+        return x.shape
+
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, w: Value, dy: Value) -> _Gradients:
+        return None, recast(self, ConvGradFilter)(ddx, w, dy), self.forward(ddx, w)
+
+
+@register_op("ConvGradFilter")
+class ConvGradFilter(ConvolutionGrad):
+    """The gradient of Conv, or with `transposed` of ConvTranspose, for w. Of w it uses only the shape."""
+
+    def infer_shape(self, ctx: Context, x: Operand, w: Operand, dy: Operand) -> Shape:
+        self.require_operands(ctx, x, w, dy)
+        return w.shape
+
+    def grad(self, g: Graph, ddw: Value, dw: Value, x: Value, w: Value, dy: Value) -> _Gradients:
+        return recast(self, ConvGradInput)(x, ddw, dy), None, self.forward(x, ddw)
+
+
+def _gradients(op: Conv | ConvTranspose, dy: Value, x: Value, w: Value, bias: Value | None) -> _Gradients:
+    transposed = isinstance(op, ConvTranspose)
+    dx = recast(op, ConvGradInput, transposed=transposed)(x, w, dy)
+    dw = recast(op, ConvGradFilter, transposed=transposed)(x, w, dy)
+    return dx, dw, None if bias is None else _channel_sums(dy)
+
+
+def _channel_sums(dy: Value) -> Value:
+    if dy.type.shape is None:
+        return sum_over(apply("Reshape", dy, [0, 0, -1]), [0, 2], keepdims=False)
+    return sum_over(dy, [0, *range(2, len(dy.shape))], keepdims=False)
 
 
 @register_op("Col2Im")

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS, INT32, DType
 from opgraph.errors import InferenceError
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply, recast, reshape_like, where
+from opgraph.ops.pooling import at_winners, signed_power
 
 __all__ = ["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GlobalPool", "GlobalPoolGrad"]
 
@@ -67,6 +70,12 @@ class GlobalPool(_ModePool):
     def infer_type(self, ctx: Context, x: Operand) -> DType | tuple[DType, DType]:
         return (x.dtype, INT32) if self.has_workspace else x.dtype
 
+    def grad(self, g: Graph, dy: Any, y: Any, x: Value) -> Any:
+        backward = recast(self, GlobalPoolGrad)
+        if self.has_workspace:
+            return backward(x, dy[0], y[1])
+        return backward(x, dy, recast(self, GlobalPool, training=True)(x)[1] if self.mode == "max" else None)
+
 
 @register_op("GlobalPoolGrad")
 class GlobalPoolGrad(_ModePool):
@@ -84,12 +93,23 @@ class GlobalPoolGrad(_ModePool):
         require_shape(ctx, workspace, shape, "pooled shape")
         return x.shape
 
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, workspace: Value | None = None) -> Any:
+        return None, recast(self, GlobalPool)(ddx) if workspace is None else at_winners(ddx, workspace)
+
 
 class _OnnxPool(Primitive):
     dtypes = {"x": FLOATS}
 
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         return _pooled(ctx, x, most_axes=None)
+
+
+def _any_rank_grad(pool: GlobalPool, dy: Value, y: Value, x: Value) -> Any:
+    """GlobalPool takes at most three spatial axes, so more are made into one."""
+    if x.type.shape is not None and len(x.shape) <= 5:
+        return pool.grad(x.graph, dy, y, x)
+    planes = (apply("Unsqueeze", apply("Flatten", value, axis=2), [0]) for value in (dy, y, x))
+    return reshape_like(pool.grad(x.graph, *planes), x)
 
 
 @register_op("GlobalAveragePool")
@@ -99,10 +119,16 @@ class GlobalAveragePool(_OnnxPool):
     def divisor(self, spatial: Sequence[int]) -> int:
         return math.prod(spatial)
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        return _any_rank_grad(GlobalPool(mode="avg_exclude_padding"), dy, y, x)
+
 
 @register_op("GlobalMaxPool")
 class GlobalMaxPool(_OnnxPool):
     """The maximum of each (n, c), with every spatial size left as 1."""
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        return _any_rank_grad(GlobalPool(mode="max"), dy, y, x)
 
 
 @register_op("GlobalLpPool")
@@ -114,3 +140,6 @@ class GlobalLpPool(_OnnxPool):
     def __attrs_post_init__(self) -> None:
         if self.p < 1:
             raise InferenceError(f"p must be at least 1, not {self.p}")
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
+        return dy * signed_power(x / where(y == 0, 1, y), self.p - 1)

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS, INDICES, INT64, NUMBERS, DType
 from opgraph.errors import InferenceError
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.attributes import Converter, converter_for
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
-from opgraph.infer.windows import OnnxWindowed, Window, require_real_cells, window_counts
+from opgraph.infer.windows import AutoPad, OnnxWindowed, Window, require_real_cells, window_counts
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply, at_full_precision, full_like, recast, reshape_like, where
 
 __all__ = [
     "AveragePool",
+    "AveragePoolGrad",
     "AvgPool",
     "AvgPoolGrad",
     "LpPool",
@@ -46,6 +49,12 @@ def pooled_shape(ctx: Context, op: Any, x: Operand, real_cells: bool = True) -> 
     if real_cells:
         require_real_cells(ctx, windows, x.name)
     return (*x.shape[:2], *counts)
+
+
+def at_winners(x: Value, positions: Value, first_axis: int = 2) -> Value:
+    """The cells of x at positions that count through its axes from `first_axis` on."""
+    rows, places = (apply("Flatten", value, axis=first_axis) for value in (x, positions))
+    return reshape_like(apply("GatherElements", rows, places, axis=1), positions)
 
 
 class _Pool2d(Primitive):
@@ -95,20 +104,34 @@ class _Gradient(_ModePool):
 class MaxPool(_Forward):
     """The largest cell of each window of an NCHW tensor. NaN beats any number, and padding never wins."""
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        return recast(self, MaxPoolGrad)(x, y, dy)
+
 
 @register_op("AvgPool")
 class AvgPool(_Forward):
     """The mean of the real cells of each window of an NCHW tensor."""
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        return recast(self, AvgPoolGrad)(x, y, dy)
 
 
 @register_op("MaxPoolGrad")
 class MaxPoolGrad(_Gradient):
     """The gradient of MaxPool: each dy is added at its window's winner, which is found again from x."""
 
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
+        auto_pad: AutoPad = "SAME_UPPER" if self.pad_mode == "same" else "VALID"
+        _, indices = MaxPoolND(kernel_shape=self.kernel_size, strides=self.strides, auto_pad=auto_pad)(x, outputs=2)
+        return None, None, at_winners(ddx, indices, first_axis=0)
+
 
 @register_op("AvgPoolGrad")
 class AvgPoolGrad(_Gradient):
     """The gradient of AvgPool: each dy is shared among its window's real cells."""
+
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
+        return None, None, recast(self, AvgPool)(ddx)
 
 
 class _ArgmaxPool(_Pool2d):
@@ -146,6 +169,9 @@ class MaxPoolWithArgmaxV2(_ArgmaxPool):
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
         return x.dtype, self.argmax_type
 
+    def grad(self, g: Graph, dy: tuple[Value, None], y: tuple[Value, Value], x: Value) -> Any:
+        return recast(self, MaxPoolGradWithArgmaxV2)(x, dy[0], y[1])
+
 
 @register_op("MaxPoolGradWithArgmaxV2")
 class MaxPoolGradWithArgmaxV2(_ArgmaxPool):
@@ -156,6 +182,9 @@ class MaxPoolGradWithArgmaxV2(_ArgmaxPool):
     def infer_shape(self, ctx: Context, x: Operand, dy: Operand, argmax: Operand) -> Shape:
         self.pooled(ctx, x, dy, argmax)
         return x.shape
+
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, argmax: Value) -> Any:
+        return None, at_winners(ddx, argmax)
 
 
 class _OnnxPool(OnnxWindowed):
@@ -170,6 +199,21 @@ class _OnnxPool(OnnxWindowed):
     def pooled(self, ctx: Context, x: Operand, real_cells: bool) -> Shape:
         require_rank(ctx, x, len(self.kernel_shape) + 2)
         return pooled_shape(ctx, self, x, real_cells)
+
+    @property
+    def is_dilated(self) -> bool:
+        return max(self.dilations or [1]) > 1
+
+    @property
+    def mode_attributes(self) -> dict[str, Any] | None:
+        """The attributes that give MaxPool and AvgPool these windows, if there are any."""
+        is_valid = self.auto_pad == "VALID" or (
+            self.auto_pad == "NOTSET" and not any([*(self.pads or ()), self.ceil_mode])
+        )
+        if len(self.kernel_shape) != 2 or self.is_dilated or not (is_valid or self.auto_pad == "SAME_UPPER"):
+            return None
+        pad_mode = "valid" if is_valid else "same"
+        return {"kernel_size": self.kernel_shape, "strides": self.strides or 1, "pad_mode": pad_mode}
 
 
 @register_op("MaxPoolND")
@@ -187,6 +231,32 @@ class MaxPoolND(_OnnxPool):
 
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
         return x.dtype, INT64
+
+    def grad(self, g: Graph, dy: tuple[Value, ...], y: tuple[Value, ...], x: Value) -> Any:
+        if len(y) > 1 and not self.storage_order:
+            return _add_at(x, y[1], dy[0])
+        if attributes := self.mode_attributes:
+            return MaxPoolGrad(**attributes)(x, y[0], dy[0])
+        if pool := self._with_argmax():
+            return pool.grad(g, (dy[0], None), pool(x), x)
+        return _add_at(x, recast(self, MaxPoolND, storage_order=False)(x, outputs=2)[1], dy[0])
+
+    def _with_argmax(self) -> MaxPoolWithArgmaxV2 | None:
+        kernel, pads = self.kernel_shape, self.pads or (0,) * 4
+        if self.auto_pad != "NOTSET" or len(kernel) != 2 or pads[:2] != pads[2:]:
+            return None
+        if any(pad > size // 2 for pad, size in zip(pads, kernel)):
+            return None
+        strides, dilation = self.strides or 1, self.dilations or 1
+        return MaxPoolWithArgmaxV2(
+            kernel_size=kernel, strides=strides, pads=pads[:2], dilation=dilation, ceil_mode=bool(self.ceil_mode)
+        )
+
+
+def _add_at(x: Value, indices: Value, dy: Value) -> Value:
+    """Zeros shaped like x, plus each dy at its index into the whole."""
+    rows = (apply("Flatten", value, axis=0) for value in (full_like(x, 0), indices, dy))
+    return reshape_like(apply("ScatterElements", *rows, axis=1, reduction="add"), x)
 
 
 @register_op("AveragePool")
@@ -207,6 +277,30 @@ class AveragePool(_OnnxPool):
                 )
         return shape
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        attributes = self.mode_attributes
+        if attributes and not (self.count_include_pad and attributes["pad_mode"] == "same"):
+            return AvgPoolGrad(**attributes)(x, y, dy)
+        return recast(self, AveragePoolGrad)(x, y, dy)
+
+
+@register_op("AveragePoolGrad")
+class AveragePoolGrad(_OnnxPool):
+    """The gradient of AveragePool: each dy is shared among its window's cells. Of x and y it uses only the shapes."""
+
+    count_include_pad: Flag = False
+
+    dtypes = _Gradient.dtypes
+
+    def infer_shape(self, ctx: Context, x: Operand, y: Operand, dy: Operand) -> Shape:
+        shape = recast(self, AveragePool).infer_shape(ctx, x)
+        require_shape(ctx, y, shape, "pooled shape")
+        require_shape(ctx, dy, shape, "pooled shape")
+        return x.shape
+
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
+        return None, None, recast(self, AveragePool)(ddx)
+
 
 @register_op("LpPool")
 class LpPool(_OnnxPool):
@@ -217,3 +311,18 @@ class LpPool(_OnnxPool):
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         ctx.require(self.p >= 1, f"p must be at least 1, not {self.p}")
         return self.pooled(ctx, x, real_cells=False)
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
+        # A window's sum is its mean times its divisor, which pooling ones gives.
+        mean = recast(self, AveragePool, count_include_pad=not (self.ceil_mode and self.is_dilated))
+        ones = full_like(x, 1)
+        real_share, is_zero = mean(ones), y == 0
+        divisor = recast(self, LpPool, p=1)(ones) / where(real_share > 0, real_share, 1)
+        slope = where(is_zero, 0, dy * divisor / where(is_zero, 1, y) ** (self.p - 1))
+        return signed_power(x, self.p - 1) * mean.grad(g, slope, y, x)
+
+
+def signed_power(x: Value, exponent: int) -> Value:
+    """sign(x)*abs(x)**exponent."""
+    return x**exponent if exponent % 2 else apply("Sign", x) * x**exponent

@@ -1,4 +1,4 @@
-"""Resize."""
+"""Resize, and its gradient."""
 
 from __future__ import annotations
 
@@ -10,24 +10,21 @@ from typing import Any, Literal
 import numpy as np
 
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import BOOL, FLOAT32, FLOATS, INT64
 from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.rules import distinct_axes, require_shape, size_from_values, sizes_from_vector, vector_values
 from opgraph.ir import Element, Ratio, Shape
+from opgraph.ops.gradients import known, recast, reshape_like
 
-__all__ = ["Resize"]
+__all__ = ["Resize", "ResizeGrad"]
 
 _LARGEST_SIZE = 2.0**63
 
 
-@register_op("Resize")
-class Resize(Primitive):
-    """x resampled along `axes`, or all axes, either by `scales` or to `sizes`. An empty tensor counts as left out.
-
-    A size is multiplied by its scale in float32 and rounded down, so 10 by 0.7 gives 7.
-    `roi` lists the starts and then the ends of the part to resample, as fractions, for "tf_crop_and_resize".
-    """
+class Resizing(Primitive):
+    """The attributes and the rule that Resize and its gradient share."""
 
     antialias: Flag = False
     axes: Sequence[int] | None = None
@@ -54,13 +51,8 @@ class Resize(Primitive):
     def crops(self) -> bool:
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
-    def infer_shape(
-        self,
-        ctx: Context,
-        x: Operand,
-        roi: Operand | None = None,
-        scales: Operand | None = None,
-        sizes: Operand | None = None,
+    def resized_shape(
+        self, ctx: Context, x: Operand, roi: Operand | None, scales: Operand | None, sizes: Operand | None
     ) -> Shape | None:
         ctx.require(x.dtype != BOOL or self.mode == "nearest", f"the mode {self.mode!r} cannot blend bool")
         if scales and sizes:
@@ -91,6 +83,15 @@ class Resize(Primitive):
                 ctx.require((length >= 1) | (size == 0), f"axis {axis} of x is empty, so it has nothing to resize")
             shape[axis] = size
         return tuple(shape)
+
+    def geometry_gradients(self, roi: Value | None, scales: Value | None, sizes: Value | None) -> tuple[Any, Any]:
+        """For roi and scales: zero where the result is constant in them, and otherwise lacking."""
+
+        def lacking(operand: Value | None) -> Any:
+            is_empty = operand is None or known(operand, dims.product(operand.type.shape or ()) == 0)
+            return None if is_empty or self.mode == "nearest" else NotImplemented
+
+        return lacking(roi if self.crops else None), lacking(scales)
 
     def common_scale(self, lengths: Sequence[int], sizes: Sequence[int]) -> Fraction:
         """The one scale for all axes, when the aspect ratio is kept."""
@@ -125,6 +126,53 @@ class Resize(Primitive):
                 ctx.require(0 <= end - start < math.inf, f"with scales, roi cannot run from {start} to {end}")
                 results.append(_times(ctx, length, end - start, scale))
         return results
+
+
+@register_op("Resize")
+class Resize(Resizing):
+    """x resampled along `axes`, or all axes, either by `scales` or to `sizes`. An empty tensor counts as left out.
+
+    A size is multiplied by its scale in float32 and rounded down, so 10 by 0.7 gives 7.
+    `roi` lists the starts and then the ends of the part to resample, as fractions, for "tf_crop_and_resize".
+    """
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        x: Operand,
+        roi: Operand | None = None,
+        scales: Operand | None = None,
+        sizes: Operand | None = None,
+    ) -> Shape | None:
+        return self.resized_shape(ctx, x, roi, scales, sizes)
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, *geometry: Value | None) -> Any:
+        return recast(self, ResizeGrad)(x, dy, *geometry), *self.geometry_gradients(*geometry)
+
+
+@register_op("ResizeGrad")
+class ResizeGrad(Resizing):
+    """The gradient of Resize: each dy is shared among the cells that it was read from. Of x it uses only the shape."""
+
+    dtypes = {**Resizing.dtypes, "x": FLOATS, "dy": "x"}
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        x: Operand,
+        dy: Operand,
+        roi: Operand | None = None,
+        scales: Operand | None = None,
+        sizes: Operand | None = None,
+    ) -> Shape:
+        lengths, resized = x.shape, self.resized_shape(ctx, x, roi, scales, sizes)
+        if resized is not None and not ctx.unknowns:  # otherwise the rule runs again at resize
+            require_shape(ctx, dy, resized, "resized shape")
+        return lengths
+
+    def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, *geometry: Value | None) -> Any:
+        resized = recast(self, Resize, extrapolation_value=0.0)(ddx, *geometry)
+        return None, reshape_like(resized, dy), *self.geometry_gradients(*geometry)
 
 
 def _elements(ctx: Context, x: Operand, count: int) -> tuple[Element, ...]:

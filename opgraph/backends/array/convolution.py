@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opgraph import ops
 from opgraph.backends.array.common import array_kernel, in_float32
@@ -17,41 +17,103 @@ from opgraph.ops.convolution import Convolution
 
 @array_kernel("Conv")
 def conv(xp: ArrayModule, op: Convolution, x: Array, w: Array, bias: Array | None, *, out: Array) -> None:
-    """Groups are an axis to tile like any other, so a depthwise tile is a few whole planes, and stays in cache."""
-    windows, groups = op.windows(x.shape[2:], w.shape[2:]), op.group
-    dtype, filters, depth = accumulator(x.dtype), w.shape[0] // groups, math.prod(w.shape[1:])
-    x, out = _grouped(x, groups), _grouped(out, groups)
-    w = w.astype(dtype, copy=False).reshape(groups, filters, depth)
-    if any(window.before or window.after for window in windows) or x.dtype != dtype or not x.size:
-        image, patches = _canvas(xp, x.shape[:3], windows, dtype)
-        image[...] = x
-    else:
-        patches = _patches(xp, x, windows)
-    pointwise = all(window.kernel == window.stride == 1 for window in windows)  # x is its own columns
-    for batch, group, *box in tiles(xp, (*out.shape[:2], *out.shape[3:]), filters + (0 if pointwise else depth)):
-        columns, target = patches[batch, group, ..., *box], out[batch, group, :, *box]
-        if not pointwise:
-            columns = xp.ascontiguousarray(columns)
-        product = xp.matmul(w[group], columns.reshape(*target.shape[:2], depth, math.prod(target.shape[3:])))
+    _correlate(xp, x, w, bias, out, op.windows(x.shape[2:], w.shape[2:]), op.group)
+
+
+@array_kernel("ConvTranspose")
+def conv_transpose(
+    xp: ArrayModule, op: ops.ConvTranspose, x: Array, w: Array, bias: Array | None, *, out: Array
+) -> None:
+    _spread(xp, x, w, bias, out, op.output_windows(x.shape[2:], w.shape[2:]), op.group)
+
+
+@array_kernel("ConvGradInput")
+def conv_grad_input(xp: ArrayModule, op: ops.ConvGradInput, x: Array, w: Array, dy: Array, *, out: Array) -> None:
+    adjoint = _correlate if op.transposed else _spread
+    adjoint(xp, dy, w, None, out, op.image_windows(x.shape[2:], w.shape[2:]), op.group)
+
+
+@array_kernel("ConvGradFilter")
+def conv_grad_filter(xp: ArrayModule, op: ops.ConvGradFilter, x: Array, w: Array, dy: Array) -> Array:
+    image, cells = (dy, x) if op.transposed else (x, dy)
+    image, cells, windows = _laid_out(xp, image, cells, op.image_windows(x.shape[2:], w.shape[2:]), op.group)
+    dw = xp.zeros((op.group, math.prod(w.shape[1:]), w.shape[0] // op.group), accumulator(w.dtype))
+    for group, columns, part in _columns(xp, image, cells, windows):
+        products = xp.matmul(columns, _matrices(xp, part, dw.dtype).swapaxes(2, 3))
+        dw[group] += products[0] if len(products) == 1 else products.sum(axis=0)
+    return dw.swapaxes(1, 2).reshape(w.shape).astype(w.dtype, copy=False)
+
+
+def _correlate(
+    xp: ArrayModule, x: Array, w: Array, bias: Array | None, out: Array, windows: Sequence[Window], groups: int
+) -> None:
+    """Fills each cell of `out` with its window of x times the filters."""
+    dtype, filters = accumulator(x.dtype), w.shape[0] // groups
+    w = w.astype(dtype, copy=False).reshape(groups, filters, math.prod(w.shape[1:]))
+    for group, columns, target in _columns(xp, *_laid_out(xp, x, out, windows, groups)):
+        product = xp.matmul(w[group], columns)
         if bias is not None:
             product += bias.reshape(groups, filters, 1)[group].astype(dtype, copy=False)
         target[...] = product.reshape(target.shape)
 
 
-@array_kernel("ConvTranspose")
-@in_float32
-def conv_transpose(xp: ArrayModule, op: ops.ConvTranspose, x: Array, w: Array, bias: Array | None) -> Array:
-    windows, spread = op.output_windows(x.shape[2:], w.shape[2:]), math.prod(w.shape[1:])
-    image, patches = _canvas(xp, (x.shape[0], w.shape[1] * op.group), windows, x.dtype)
-    x, patches = _grouped(x, op.group), _grouped(patches, op.group)
-    w = w.reshape(op.group, x.shape[2], spread).swapaxes(1, 2)
-    for batch, group, *box in tiles(xp, (*x.shape[:2], *x.shape[3:]), spread):
-        cells, target = x[batch, group, :, *box], patches[batch, group, ..., *box]
-        columns = xp.matmul(w[group], cells.reshape(*cells.shape[:3], math.prod(cells.shape[3:])))
+def _spread(
+    xp: ArrayModule, x: Array, w: Array, bias: Array | None, out: Array, windows: Sequence[Window], groups: int
+) -> None:
+    """Each cell of x adds a scaled copy of its filter to its window of `out`."""
+    dtype, depth = accumulator(x.dtype), math.prod(w.shape[1:])
+    out, x, windows = _laid_out(xp, out, x, windows, groups)
+    image, patches = _canvas(xp, out.shape[:3], windows, dtype)
+    w = w.astype(dtype, copy=False).reshape(groups, x.shape[2], depth).swapaxes(1, 2)
+    for batch, group, *box in tiles(xp, (*x.shape[:2], *x.shape[3:]), depth):
+        target = patches[batch, group, ..., *box]
+        columns = xp.matmul(w[group], _matrices(xp, x[batch, group, :, *box], dtype))
         _add_patches(target, columns.reshape(target.shape), windows)
     if bias is not None:
-        image += bias.reshape(-1, *[1] * len(windows))
-    return image
+        image += bias.astype(dtype, copy=False).reshape(*out.shape[1:3], *[1] * len(windows))
+    out[...] = image
+
+
+def _laid_out(
+    xp: ArrayModule, image: Array, cells: Array, windows: Sequence[Window], groups: int
+) -> tuple[Array, Array, Sequence[Window]]:
+    """Views, as [N, groups, channels of a group, ...], of an image and of what has a cell for each of its windows.
+
+    Many small images become one, with the batch as its last axis. That makes one large product, and long rows to copy.
+    """
+    batch = len(image)
+    if batch > max(windows[-1].count, 1):
+        image, cells = (xp.moveaxis(x, 0, -1)[None] for x in (image, cells))
+        windows = [*windows, Window(length=batch, kernel=1, stride=1, dilation=1, before=0, after=0, count=batch)]
+    return _grouped(image, groups), _grouped(cells, groups), windows
+
+
+def _columns(
+    xp: ArrayModule, image: Array, cells: Array, windows: Sequence[Window]
+) -> Iterator[tuple[slice, Array, Array]]:
+    """For each tile: its groups, its windows of the image as the columns of matrices, and its part of `cells`.
+
+    Groups are an axis to tile like any other, so a depthwise tile is a few whole planes, and stays in cache.
+    """
+    dtype, depth = accumulator(image.dtype), image.shape[2] * math.prod(window.kernel for window in windows)
+    is_ready = image.size and image.dtype == dtype and image.flags.c_contiguous
+    if is_ready and not any(window.before or window.after for window in windows):
+        patches = _patches(xp, image, windows)
+    else:
+        padded, patches = _canvas(xp, image.shape[:3], windows, dtype)
+        padded[...] = image
+    pointwise = all(window.kernel == window.stride == 1 for window in windows)  # the image is its own columns
+    cost = cells.shape[2] + (0 if pointwise else depth)
+    for batch, group, *box in tiles(xp, (*cells.shape[:2], *cells.shape[3:]), cost):
+        columns, part = patches[batch, group, ..., *box], cells[batch, group, :, *box]
+        if not pointwise:
+            columns = xp.ascontiguousarray(columns)
+        yield group, columns.reshape(*part.shape[:2], depth, math.prod(part.shape[3:])), part
+
+
+def _matrices(xp: ArrayModule, cells: Array, dtype: DType) -> Array:
+    """[N, groups, channels, ...] with its last axes as one."""
+    return xp.ascontiguousarray(cells, dtype).reshape(*cells.shape[:3], math.prod(cells.shape[3:]))
 
 
 @array_kernel("DeformConv")

@@ -116,11 +116,14 @@ def average_pool(xp: ArrayModule, op: ops.AvgPool | ops.AveragePool, x: Array) -
     return _sums(xp, x, windows) / _cell_counts(xp, windows, x.dtype, getattr(op, "count_include_pad", False))
 
 
-@array_kernel("AvgPoolGrad")
+@array_kernel("AvgPoolGrad", "AveragePoolGrad")
 @in_float32
-def average_pool_grad(xp: ArrayModule, op: ops.AvgPoolGrad, x: Array, y: Array, dy: Array) -> Array:
+def average_pool_grad(
+    xp: ArrayModule, op: ops.AvgPoolGrad | ops.AveragePoolGrad, x: Array, y: Array, dy: Array
+) -> Array:
     windows = op.windows(x.shape[2:])
-    shares, dx = dy / _cell_counts(xp, windows, x.dtype), xp.zeros_like(x)
+    shares = dy / _cell_counts(xp, windows, x.dtype, getattr(op, "count_include_pad", False))
+    dx = xp.zeros_like(x)
     for pooled, cells in _taps(windows):
         dx[cells] += shares[pooled]
     return dx

@@ -7,12 +7,14 @@ import math
 import operator
 
 import attrs
+import numpy as np
 
-from opgraph import dtypes, ops
-from opgraph.backends.array.common import along, array_kernel
+from opgraph import dtypes
+from opgraph.backends.array.common import along, array_kernel, in_float32
 from opgraph.backends.array.interpolation import cubic_filter, cubic_taps, linear_taps, working_dtype
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import FLOAT32, FLOAT64, INT64, DType
+from opgraph.ops.resizing import Resizing
 
 _FLOAT32_POSITIONS = 2**22  # past this, float32 cannot place a point between two cells
 
@@ -34,7 +36,7 @@ class _Axis:
 @array_kernel("Resize")
 def resize(
     xp: ArrayModule,
-    op: ops.Resize,
+    op: Resizing,
     x: Array,
     roi: HostArray | None,
     scales: HostArray | None,
@@ -43,28 +45,71 @@ def resize(
     out: Array,
 ) -> None:
     axes = [axis for axis in _axes(op, x.shape, out.shape, roi, scales, sizes) if not axis.is_unchanged]
-    # Shrink first, and take single elements from the last axis while the tensor is small.
-    axes.sort(key=lambda axis: (axis.size > axis.length, -axis.number if axis.size > axis.length else axis.number))
+    axes.sort(key=_turn)
     blends = op.mode != "nearest" and axes
     y = x.astype(working_dtype(x.dtype), copy=False) if blends else x
     outside = []
     for axis in axes:
-        # Float32 positions pick the same nearest cells as the runtimes that models are made with.
-        wide = (blends and y.dtype == FLOAT64) or max(axis.size, axis.length) > _FLOAT32_POSITIONS
-        position = _positions(xp, op, axis, FLOAT64 if wide else FLOAT32)
-        if op.crops:
-            inside = (position >= 0) & (position <= axis.length - 1)
-            position = xp.where(inside, position, 0)
+        position, inside = _reads(xp, op, axis, y.dtype)
+        if inside is not None:
             outside.append(~inside.reshape(-1, *[1] * (x.ndim - 1 - axis.number)))
-        y = (_blend if blends else _nearest)(xp, op, y, axis, position)
+        y = _blend(xp, op, y, axis, position) if blends else _take(xp, y, axis, _nearest(xp, op, position))
     if outside:
         fill = xp.full((), op.extrapolation_value, FLOAT64)
         y = xp.where(functools.reduce(operator.or_, outside), _narrowed(xp, fill, y.dtype), y)
     out[...] = _narrowed(xp, y, out.dtype)
 
 
+@array_kernel("ResizeGrad")
+@in_float32
+def resize_grad(
+    xp: ArrayModule,
+    op: Resizing,
+    x: Array,
+    dy: Array,
+    roi: HostArray | None,
+    scales: HostArray | None,
+    sizes: HostArray | None,
+) -> Array:
+    if not dy.size:
+        return xp.zeros_like(x)
+    axes = [axis for axis in _axes(op, x.shape, dy.shape, roi, scales, sizes) if not axis.is_unchanged]
+    # The reverse of Resize's order, for the same reasons.
+    for axis in sorted(axes, key=_turn, reverse=True):
+        dx = xp.zeros((*dy.shape[: axis.number], axis.length, *dy.shape[axis.number + 1 :]), dy.dtype)
+        for cells, readers, weights in _rounds(op, axis, dy.dtype):
+            terms = xp.take(dy, xp.asarray(readers), axis=axis.number)
+            if op.mode != "nearest":
+                terms *= xp.asarray(weights).reshape(-1, *[1] * (dy.ndim - 1 - axis.number))
+            is_range = cells[-1] - cells[0] < len(cells)
+            dx[along(axis.number, slice(cells[0], cells[-1] + 1) if is_range else xp.asarray(cells))] += terms
+        dy = dx
+    return dy
+
+
+@functools.lru_cache(maxsize=64)
+def _rounds(op: Resizing, axis: _Axis, dtype: DType) -> list[tuple[HostArray, HostArray, HostArray]]:
+    """Each read along an axis, as a cell, its reader and a weight. No round has a cell twice, so `+=` is safe."""
+    position, inside = _reads(np, op, axis, dtype)
+    if op.mode == "nearest":
+        cells, weights = _nearest(np, op, position)[None], np.ones((1, axis.size))
+    else:
+        cells, weights = _filter(np, op, axis, position)
+    taps, readers = np.nonzero(weights if inside is None else np.where(inside, weights, 0))
+    cells, weights = np.clip(cells[taps, readers], 0, axis.length - 1).astype(INT64), weights[taps, readers]
+    order = np.argsort(cells, kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(cells[order], cells[order])
+    parts = np.split(order[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns)))[:-1]
+    return [(cells[part], readers[part], weights[part].astype(dtype)) for part in parts]
+
+
+def _turn(axis: _Axis) -> tuple[bool, int]:
+    """Shrink first, and take single elements from the last axis while the tensor is small."""
+    return axis.size > axis.length, -axis.number if axis.size > axis.length else axis.number
+
+
 def _axes(
-    op: ops.Resize,
+    op: Resizing,
     shape: tuple[int, ...],
     resized: tuple[int, ...],
     roi: HostArray | None,
@@ -83,7 +128,18 @@ def _axes(
     return list(map(_Axis, numbers, lengths, results, factors, bounds, bounds[count:]))
 
 
-def _positions(xp: ArrayModule, op: ops.Resize, axis: _Axis, dtype: DType) -> Array:
+def _reads(xp: ArrayModule, op: Resizing, axis: _Axis, dtype: DType) -> tuple[Array, Array | None]:
+    """The positions to read values of this dtype at and, for a crop, which of them are inside the input."""
+    # Float32 positions pick the same nearest cells as the runtimes that models are made with.
+    wide = (op.mode != "nearest" and dtype == FLOAT64) or max(axis.size, axis.length) > _FLOAT32_POSITIONS
+    position = _positions(xp, op, axis, FLOAT64 if wide else FLOAT32)
+    if not op.crops:
+        return position, None
+    inside = (position >= 0) & (position <= axis.length - 1)
+    return xp.where(inside, position, 0), inside
+
+
+def _positions(xp: ArrayModule, op: Resizing, axis: _Axis, dtype: DType) -> Array:
     """Where in the input each cell of the output lies."""
     cell, last = xp.arange(axis.size, dtype=dtype), axis.length - 1
     match op.coordinate_transformation_mode:
@@ -105,17 +161,16 @@ def _positions(xp: ArrayModule, op: ops.Resize, axis: _Axis, dtype: DType) -> Ar
     return (cell + 0.5) / axis.scale - 0.5
 
 
-def _nearest(xp: ArrayModule, op: ops.Resize, x: Array, axis: _Axis, position: Array) -> Array:
+def _nearest(xp: ArrayModule, op: Resizing, position: Array) -> Array:
     if op.nearest_mode == "round_prefer_floor":
-        position = xp.ceil(position - 0.5)
-    elif op.nearest_mode == "round_prefer_ceil":
-        position = xp.floor(position + 0.5)
-    else:
-        position = getattr(xp, op.nearest_mode)(position)
-    return _take(xp, x, axis, position)
+        return xp.ceil(position - 0.5)
+    if op.nearest_mode == "round_prefer_ceil":
+        return xp.floor(position + 0.5)
+    return getattr(xp, op.nearest_mode)(position)
 
 
-def _blend(xp: ArrayModule, op: ops.Resize, x: Array, axis: _Axis, position: Array) -> Array:
+def _filter(xp: ArrayModule, op: Resizing, axis: _Axis, position: Array) -> tuple[Array, Array]:
+    """The cells to blend and their weights, each as [taps, size]."""
     stretched = op.antialias and axis.scale < 1
     if stretched:
         reach = math.ceil((1 if op.mode == "linear" else 2) / axis.scale)
@@ -132,6 +187,11 @@ def _blend(xp: ArrayModule, op: ops.Resize, x: Array, axis: _Axis, position: Arr
         weights = xp.where((cells >= 0) & (cells < axis.length), weights, 0)
     if op.exclude_outside or stretched:
         weights = weights / weights.sum(axis=0)
+    return cells, weights
+
+
+def _blend(xp: ArrayModule, op: Resizing, x: Array, axis: _Axis, position: Array) -> Array:
+    cells, weights = _filter(xp, op, axis, position)
     terms = _take(xp, x, axis, cells)  # the axis has become [taps, size]
     terms *= weights.astype(x.dtype, copy=False).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis.number))
     if len(weights) == 2:  # much quicker than a reduction over so short an axis
