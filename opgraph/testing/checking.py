@@ -189,7 +189,7 @@ class _Checker:
             return CheckError(f"{op} was not checked on {device}, where every kernel declined", "runs")
         if defines(inferer, "grad") or defines(inferer, "expand"):
             failure = Search(templates, self._check_gradient, seed).run(max(examples // 8, 2), gentle=True)
-        return failure and self._explain(failure)
+        return self._explain(failure) if failure else None
 
     def report(self, source: str) -> Report:
         checked = [name for name, why in self._gradients.items() if why is None]

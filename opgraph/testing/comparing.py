@@ -13,6 +13,7 @@ import numpy as np
 from opgraph import dtypes, registry
 from opgraph.backends.device import HostArray, find_device
 from opgraph.backends.formula import FORMULA
+from opgraph.dtypes import DType
 from opgraph.errors import DeviceError
 from opgraph.infer.primitive import defines
 
@@ -63,6 +64,12 @@ def difference(actual: HostArray, expected: HostArray, noise: float = 0) -> str 
     return f"{actual[index]} instead of {expected[index]} at {list(index)}"
 
 
+def float_range(dtype: DType) -> tuple[float, float]:
+    """The smallest normal number, and the largest finite one."""
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return float(info.tiny), float(info.max)
+
+
 def rounding_noise(arrays: Iterable[HostArray]) -> float:
     """How far the order of sums may move a result, given the magnitude and the number of the floats involved.
 
@@ -73,7 +80,7 @@ def rounding_noise(arrays: Iterable[HostArray]) -> float:
         if array.dtype in _TOLERANCE:
             magnitudes = np.abs(array.astype(float))
             peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
-            if peak > math.sqrt(float(ml_dtypes.finfo(array.dtype).max)):
+            if peak > math.sqrt(float_range(array.dtype)[1]):
                 return math.inf
             noise = max(noise, _TOLERANCE[array.dtype] * max(peak / 2, 1) * max(math.sqrt(array.size) / 16, 1))
     return noise

@@ -7,18 +7,21 @@ import math
 from collections.abc import Mapping
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.builder import Graph
-from opgraph.dims import Binding, Truth, symbol, symbols_of
+from opgraph.dims import Binding, Condition, Truth, symbol
 from opgraph.dtypes import DType
+from opgraph.ir import Shape
+from opgraph.testing.comparing import float_range
 from opgraph.testing.harness import Feeds
 from opgraph.testing.spec_file import Case, TensorSpec
 from opgraph.testing.spec_types import input_specs
 
+_MOST_ELEMENTS = 40_000
+_MOST_SIZES = 6  # in an input that decides a shape, which may be their product
 _NEARBY = [0, *(sign * step for step in range(1, 130) for sign in (1, -1))]
 
 
@@ -27,12 +30,13 @@ class Flavour(enum.IntEnum):
 
     TIES = 0
     PLAIN = 1
-    NEGATIVE = 2
-    NAN = 3
-    INFINITE = 4
-    SPECIAL = 5  # NaN, infinities and zeros together
-    LARGE = 6
-    EXTREME = 7
+    POSITIVE = 2
+    NEGATIVE = 3
+    NAN = 4
+    INFINITE = 5
+    SPECIAL = 6  # NaN, infinities and zeros together
+    LARGE = 7
+    EXTREME = 8
 
 
 class SizeSpace:
@@ -41,7 +45,9 @@ class SizeSpace:
     def __init__(self, g: Graph) -> None:
         self.names = sorted({name for value in g.inputs.values() for name in value.type.symbols})
         self.lows = {name: int(g.draft.knowledge.facts.bounds(symbol(name))[0]) for name in self.names}
-        self._shapes = [value.type.shape or () for value in (*g.inputs.values(), *g.outputs.values())]
+        node = g.draft.nodes[-1]
+        self._limits = [(value.type.shape or (), _MOST_ELEMENTS) for value in (*g.inputs.values(), *g.outputs.values())]
+        self._limits += [(x.type.shape or (), _MOST_SIZES) for index in node.wanted if (x := node.inputs[index])]
         self._conditions: list[Truth] = [entry.condition for entry in (*g.requirements, *g.assumptions)]
         self._conditions += [size >= 0 for value in g.inputs.values() for size in value.type.shape or ()]
 
@@ -54,7 +60,10 @@ class SizeSpace:
     def nearest(self, binding: Binding) -> Binding | None:
         """Moves one symbol at a time to the closest value that breaks fewer conditions."""
         while broken := self.broken(binding):
-            now, names = binding.values, sorted(symbols_of(*broken))
+            now, names = (
+                binding.values,
+                sorted({name for c in broken if isinstance(c, Condition) for name in c.symbols}),
+            )
             moves = [(name, now[name] + step) for step in _NEARBY for name in names]
             moves += [(name, now[other]) for name in names for other in names]
             trials = (Binding(now | {name: size}) for name, size in moves if size >= self.lows[name])
@@ -68,10 +77,12 @@ class SizeSpace:
             binding = found
         return binding
 
-    def largest_tensor(self, binding: Binding) -> int:
-        """In elements, as if no size were 0: a kernel may loop over the others."""
-        known = ([binding.size(size) for size in shape if binding.covers(size)] for shape in self._shapes)
-        return max(math.prod(max(size, 1) for size in shape) for shape in known)
+    def is_affordable(self, binding: Binding) -> bool:
+        def count(shape: Shape) -> int:
+            """As if no size were 0: a kernel may loop over the others."""
+            return math.prod(max(binding.size(size), 1) for size in shape if binding.covers(size))
+
+        return all(count(shape) <= most for shape, most in self._limits)
 
 
 def _holds(binding: Binding, condition: Truth) -> bool:
@@ -142,7 +153,9 @@ def _flavoured(
         values = _ordinary(spec, shape, binding, rng)
     if spec.span or dtype == dtypes.BOOL:
         return np.asarray(values).astype(dtype)
-    if flavour == Flavour.NEGATIVE and dtype not in dtypes.UNSIGNED:
+    if flavour == Flavour.POSITIVE:
+        values = np.abs(values) + (0.125 if dtype in dtypes.FLOATS else 1)
+    elif flavour == Flavour.NEGATIVE and dtype not in dtypes.UNSIGNED:
         values = -np.abs(values) - 1
     elif flavour == Flavour.LARGE:
         values = np.round(values * 60) if dtype in dtypes.FLOATS else rng.integers(0, 128, shape)
@@ -158,12 +171,12 @@ def _awkward(dtype: DType, flavour: Flavour) -> list[float]:
         lowest, highest = dtypes.limits(dtype)
         ends = [lowest, highest, lowest + 1, highest - 1, 0, *[-1] * (lowest < 0)]
         return ends if flavour in (Flavour.INFINITE, Flavour.SPECIAL, Flavour.EXTREME) else []
-    info = ml_dtypes.finfo(dtype)
+    tiny, huge = float_range(dtype)
     return {
         Flavour.NAN: [math.nan],
         Flavour.INFINITE: [math.inf, -math.inf],
         Flavour.SPECIAL: [math.nan, math.inf, -math.inf, 0.0, -0.0, -0.0],
-        Flavour.EXTREME: [float(info.max), float(info.min), float(info.tiny), -float(info.tiny)],
+        Flavour.EXTREME: [huge, -huge, tiny, -tiny],
     }.get(flavour, [])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,7 +11,8 @@ import attrs
 import numpy as np
 
 from opgraph.builder import Graph
-from opgraph.dims import Binding
+from opgraph.dims import Binding, same
+from opgraph.dtypes import FLOATS
 from opgraph.testing.drawing import Flavour, SizeSpace, disturbed, draw_feeds, with_free_data
 from opgraph.testing.harness import Feeds
 from opgraph.testing.spec_file import Case
@@ -19,7 +21,6 @@ from opgraph.testing.spec_types import build_both, input_specs
 # Added to a symbol's lowest value. The long ones lie about vector widths, CUDA blocks and small-tensor thresholds.
 _SHORT = (0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8, 9)
 _LONG = (15, 16, 17, 31, 32, 33, 64, 65, 128, 129, 256, 257, 515, 1025, 4099, 16411)
-_MOST_ELEMENTS = 40_000
 
 
 class Template:
@@ -64,14 +65,44 @@ def make(recipe: Recipe, seed: int) -> Example | None:
     if (binding := _fit(template, recipe.extras)) is None:
         return None
     feeds = draw_feeds(case, template.graphs[-1], binding, rng, recipe.flavour)
-    for name, spec in input_specs(case).items():
-        if spec.span and feeds[name].size and binding.size(spec.span[0]) >= binding.size(spec.span[1]):
-            return None
+    if not _in_range(case, binding, feeds):
+        return None
     other = _fit(template, [extra + 1 if extra < 3 else min(extra - 1, 4) for extra in recipe.extras])
     before = None
     if other and other.values != binding.values:
-        before = other, draw_feeds(case, template.graphs[-1], other, rng, Flavour.PLAIN)
+        other_feeds = draw_feeds(case, template.graphs[-1], other, rng, Flavour.PLAIN)
+        before = (other, other_feeds) if _in_range(case, other, other_feeds) else None
     return Example(template, template.graphs[key % len(template.graphs)], binding, feeds, before)
+
+
+def cropped(example: Example, symbol: str, size: int, from_end: bool) -> Example | None:
+    """The example with a symbol made smaller, and with the values that still fit."""
+    template, binding = example.template, Binding(example.binding.values | {symbol: size})
+    if template.space.broken(binding):
+        return None
+    g, specs = template.graphs[-1], input_specs(template.case)
+    feeds = draw_feeds(template.case, g, binding, np.random.default_rng(0))
+    for name, old in example.feeds.items():
+        shape = feeds[name].shape
+        if g[name].type.shape is None:
+            feeds[name] = old
+        elif name in specs and specs[name].values is None and all(map(operator.le, shape, old.shape)):
+            kept = old[tuple(slice(was - now, was) if from_end else slice(now) for now, was in zip(shape, old.shape))]
+            is_valid = _in_range(template.case, binding, {name: kept})
+            feeds[name] = np.array(kept) if is_valid else feeds[name]
+    return attrs.evolve(example, binding=binding, feeds=feeds) if _in_range(template.case, binding, feeds) else None
+
+
+def _in_range(case: Case, binding: Binding, feeds: Feeds) -> bool:
+    """A range may be empty, as `0..N` is where N is 0."""
+    spans = {name: binding.shape(spec.span) for name, spec in input_specs(case).items() if spec.span and name in feeds}
+    return all(
+        low < high
+        and low <= float(feeds[name].min())
+        and float(feeds[name].max()) <= high - (feeds[name].dtype not in FLOATS)
+        for name, (low, high) in spans.items()
+        if feeds[name].size
+    )
 
 
 def _fit(template: Template, extras: Sequence[int]) -> Binding | None:
@@ -79,7 +110,7 @@ def _fit(template: Template, extras: Sequence[int]) -> Binding | None:
     space, sizes = template.space, dict(zip(template.space.names, extras))
     while True:
         binding = space.nearest(space.above_lows(sizes))
-        if binding is None or not any(sizes.values()) or space.largest_tensor(binding) <= _MOST_ELEMENTS:
+        if binding is None or not any(sizes.values()) or space.is_affordable(binding):
             return binding
         longest, *others = sorted(sizes, key=sizes.__getitem__, reverse=True)
         sizes[others[0] if others and sizes[others[0]] > 1 else longest if sizes[longest] else others[0]] //= 2
@@ -90,7 +121,7 @@ def draw_recipe(templates: Sequence[Template], choose: Callable[[int], int], gen
     template = templates[choose(len(templates))]
     extras = [_SHORT[choose(len(_SHORT))] for _ in template.space.names]
     if gentle:
-        return Recipe(template, tuple(min(extra, 5) for extra in extras), Flavour(choose(2)), choose(16))
+        return _gentle(template, [min(extra, 5) for extra in extras], Flavour(choose(3)), choose(16))
     for _ in range(2):
         if extras and choose(8) == 7:
             extras[choose(len(extras))] = _LONG[choose(len(_LONG))]
@@ -126,9 +157,17 @@ def gentle_corners(templates: Sequence[Template]) -> Iterator[Recipe]:
     def of(template: Template) -> list[Recipe]:
         count = len(template.space.names)
         sizes = [(3,) * count, *_one_apart(count, (5, 1)), (0,) * count]
-        return [Recipe(template, extras, Flavour.PLAIN, 0) for extras in dict.fromkeys(sizes)]
+        flavours = itertools.cycle((Flavour.PLAIN, Flavour.POSITIVE))
+        return [_gentle(template, extras, next(flavours), 0) for extras in sizes]
 
     return _in_turn([of(template) for template in templates])
+
+
+def _gentle(template: Template, extras: Sequence[int], flavour: Flavour, salt: int) -> Recipe:
+    """With an empty input, no result shows whether the others are in the operator's domain, so they are positive."""
+    sizes = [size for x in template.graphs[0].inputs.values() for size in x.type.shape or ()]
+    is_empty = 0 in extras or any(same(size, 0) for size in sizes)
+    return Recipe(template, tuple(extras), Flavour.POSITIVE if is_empty else flavour, salt)
 
 
 def _one_apart(count: int, extras: Sequence[int]) -> list[tuple[int, ...]]:

@@ -29,6 +29,8 @@ Results: TypeAlias = list[HostArray]
 Kernel: TypeAlias = tuple[str, str]  # its device and its name
 Expected: TypeAlias = Callable[[Results], Sequence[HostArray | None]]  # given the first kernel's results
 
+_CHANCES = 48  # a random operator's result may equal the poison by luck, but not in so many runs
+
 
 class Fault(SpecError):
     """An operator failed a check. `expected` are the right results, where those are known."""
@@ -121,11 +123,7 @@ class Harness:
             with contextlib.suppress(OpGraphError):
                 probe.run(other)
         again = self._run_once(probe, label, feeds, second=True)
-        for index, (one, two) in enumerate(zip(results, again)):
-            if one.shape == two.shape and (unwritten := _is_poison(one, False) & _is_poison(two, True)).any():
-                place = np.argwhere(unwritten)[0].tolist()
-                what = f"leaves output {index} unwritten at {place}, or fills it from memory that it never wrote"
-                raise Fault("fully written", f"{label} {what}")
+        self._check_written(probe, label, feeds, results, again)
         if not self._record.inferer.foldable:  # it is random
             return results
         noise = 0 if noise == math.inf else noise  # one kernel overflows alike each time
@@ -143,6 +141,18 @@ class Harness:
             if wrong := _mismatch(used.run(feeds), results, noise):
                 raise Fault("repeatable", f"{label} keeps state from a run on other inputs, which changes {wrong}")
         return results
+
+    def _check_written(self, probe: Probe, label: str, feeds: Feeds, first: Results, second: Results) -> None:
+        for index, (one, two) in enumerate(zip(first, second)):
+            unwritten = _is_poison(one, False) & (one.shape == two.shape and _is_poison(two, True))
+            for attempt in range(0 if self._record.inferer.foldable else _CHANCES):
+                if unwritten.any():
+                    more = probe.run(feeds, second=attempt % 2 == 1)[index]
+                    unwritten &= more.shape == one.shape and _is_poison(more, attempt % 2 == 1)
+            if unwritten.any():
+                place = np.argwhere(unwritten)[0].tolist()
+                what = f"leaves output {index} unwritten at {place}, or fills it from memory that it never wrote"
+                raise Fault("fully written", f"{label} {what}")
 
     def _run_once(self, probe: Probe, label: str, feeds: Feeds, second: bool = False) -> Results:
         results = probe.run(feeds, second)

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -48,7 +48,7 @@ def _call(reference: Callable[..., Any], op: Primitive, inputs: list[HostArray |
     leading = [{"xp": np, "op": op}[name] for name in itertools.takewhile(("xp", "op").__contains__, names)]
     while inputs and inputs[-1] is None and (len(names) < len(leading) + len(inputs) or not leading):
         inputs.pop()
-    fields = [field.name for field in attrs.fields(type(op))]  # type: ignore[misc]
+    fields = [field.name for field in attrs.fields(cast(Any, type(op)))]
     keywords = {name: getattr(op, name) for name in fields if name in names[len(leading) + len(inputs) :]}
     return reference(*leading, *inputs, **keywords)
 

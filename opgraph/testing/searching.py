@@ -15,11 +15,21 @@ from hypothesis import strategies
 
 from opgraph import dtypes
 from opgraph.testing.drawing import data_inputs
-from opgraph.testing.examples import Example, Recipe, Template, corners, draw_recipe, gentle_corners, long_corners, make
+from opgraph.testing.examples import (
+    Example,
+    Recipe,
+    Template,
+    corners,
+    cropped,
+    draw_recipe,
+    gentle_corners,
+    long_corners,
+    make,
+)
 from opgraph.testing.harness import Fault
 from opgraph.testing.spec_types import input_specs
 
-_SHRINKS = 150  # runs spent on sizes, and as many again on values
+_SHRINKS = 100  # runs spent on sizes, and as many again on values
 
 
 @attrs.frozen
@@ -51,7 +61,7 @@ class Search:
             self._draw(max(examples - len(self._verdicts) - reserved, 1), gentle)
         if not self._smallest:
             self._try(long_corners(self._templates), reserved)
-        return self._smallest and self._simplified(self._smallest)
+        return self._smallest and self._simplified(self._cropped(self._smallest))
 
     def _try(self, recipes: Iterable[Recipe], most: int) -> None:
         """After a failure, it goes on only with those that are smaller."""
@@ -100,6 +110,21 @@ class Search:
             return Failure(example, fault)
         return None
 
+    def _fails_alike(self, example: Example | None, failure: Failure) -> Failure | None:
+        found = example and self._failure(example)
+        return found if found and found.fault.check == failure.fault.check else None
+
+    def _cropped(self, failure: Failure) -> Failure:
+        """Hypothesis draws new values with new sizes. This keeps the values, and cuts off what does not matter."""
+        for name, low in failure.example.template.space.lows.items():
+            cut = failure.example.binding.values[name] - low
+            while cut:
+                size = failure.example.binding.values[name] - cut
+                smaller = (cropped(failure.example, name, size, from_end) for from_end in (False, True))
+                found = next(filter(None, (self._fails_alike(example, failure) for example in smaller)), None)
+                failure, cut = found or failure, min(cut, size - low) if found else cut // 2
+        return failure
+
     def _simplified(self, failure: Failure) -> Failure:
         """Makes ever shorter stretches of values 0, or else whole, wherever the same check still fails."""
         template, budget = failure.example.template, _SHRINKS
@@ -116,8 +141,8 @@ class Search:
                         break
                     new = old.copy()
                     new.flat[start:stop] = simpler
-                    found = self._failure(attrs.evolve(failure.example, feeds=failure.example.feeds | {name: new}))
-                    if found and found.fault.check == failure.fault.check:
+                    feeds = failure.example.feeds | {name: new}
+                    if found := self._fails_alike(attrs.evolve(failure.example, feeds=feeds), failure):
                         failure = found
                         break
                 else:

@@ -61,7 +61,7 @@ def _candidates(example: Example, expected: Sequence[HostArray]) -> Iterator[tup
             return _type_text(feed) + (f" in {spec.span[0]}..{spec.span[1]}" if spec.span else "")
 
         texts = [spec and text(spec, feeds[f"input{index}"]) for index, spec in enumerate(static.inputs)]
-        return attrs.evolve(static, inputs=tuple(text and read_tensor(text) for text in texts))
+        return attrs.evolve(static, inputs=tuple(read_tensor(text) if text else None for text in texts))
 
     runs: list[Binding] = [*(example.before or ())[:1], example.binding]
     at_both = attrs.evolve(symbolic, sizes=tuple(binding.values for binding in runs if binding.values))
