@@ -115,8 +115,9 @@ def test_pools(rng):
 
 
 def test_attention(rng):
-    for _ in range(50):
+    for _ in range(80):
         b, h, (s, t, d, e) = rng.randint(1, 2), rng.randint(1, 3), rng.choices(SIZES, k=4)
+        s = rng.choice([s, s, 1])
         q_perm, v_perm, out_perm = rng.choices([(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], k=3)
         k_perm = rng.choice([(0, 1, 2, 3), (0, 1, 3, 2), (0, 2, 3, 1)])
         shapes = ((b, h, s, d), q_perm), ((b, h, d, t), k_perm), ((b, h, t, e), v_perm)
@@ -142,6 +143,41 @@ def test_transpose(rng):
         perm = rng.sample(range(len(shape)), len(shape))
         if perm != sorted(perm):
             agree(ops.Transpose(perm=perm), normal(rng, *rng.sample(shape, len(shape))))
+
+
+def test_concat_and_split(rng):
+    for _ in range(40):
+        shape = [rng.choice([1, 2, 7, 33, 150] if axis < 2 else SIZES[:5]) for axis in range(rng.randint(1, 4))]
+        axis, sizes = rng.randrange(-len(shape), len(shape)), [*rng.choices([0, *SIZES], k=rng.randint(0, 3)), 17]
+        pieces = [normal(rng, *shape[:axis], size, *shape[axis:][1:]) for size in sizes]
+        g = og.Graph()
+        whole = ops.Concat(axis=axis)(*(g.input(f"x{i}", "float32", x.shape) for i, x in enumerate(pieces)))
+        g.output(whole, *ops.Split(axis=axis)(whole, sizes))
+        exe = og.compile(g, threads=3, kernels={"Concat": "numba", "Split": "numba"})
+        results = exe.run({f"x{i}": x for i, x in enumerate(pieces)}).values()
+        for result, expected in zip(results, [np.concatenate(pieces, axis), *pieces], strict=True):
+            np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_a_node_that_reads_one_tensor_twice_lends_no_plan_to_one_that_reads_two(rng):
+    g, feeds = og.Graph(), {"a": normal(rng, 70, 70), "b": normal(rng, 70, 70)}
+    a, b = (g.input(name, "float32[N, N]") for name in feeds)
+    g.output(square=a @ a, product=a @ b)
+    results = og.compile(g, kernels={"MatMul": "numba"}).run(feeds)
+    np.testing.assert_allclose(results["product"], feeds["a"] @ feeds["b"], atol=1e-4)
+
+
+def test_neighbours_in_one_call_follow_each_run_s_own_feeds_and_results(rng):
+    g = og.Graph()
+    past, x = g.input("past", "float32[T, 64]"), g.input("x", "float32[40, 64]")
+    cache = ops.Concat(axis=0)(past, ops.Softmax()(x @ normal(rng, 64, 64)))
+    g.output(cache=cache, y=ops.Softmax()(cache @ normal(rng, 64, 128)))
+    forced = {"Softmax": "numba", "Concat": "numba"}
+    tuned_run, plain_run = og.compile(g, threads=2, kernels=forced).run, og.compile(g, tuned=False).run
+    feeds = [{"past": normal(rng, length, 64), "x": normal(rng, 40, 64)} for length in (0, 5, 5, 5, 90, 5)]
+    for feed, results in zip(feeds, [tuned_run(feed) for feed in feeds]):
+        for name, expected in plain_run(feed).items():
+            np.testing.assert_allclose(results[name], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

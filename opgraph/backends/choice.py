@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, cast
 
@@ -40,8 +39,14 @@ class Chosen:
     kernel: KernelMod
     workspace: Sequence[TensorType] = ()
     refusals: Sequence[str] = ()
-    withdraw: Callable[[str], None] | None = None  # to decline these shapes after all
     is_builtin: bool = True
+    withdrawn: dict[Hashable, str] = attrs.Factory(dict)  # shared by all of this node's copies of the kernel
+
+    def withdraw(self, shapes: Sequence[Hashable], why: str) -> None:
+        """Decline inputs of these shapes after all."""
+        if len(self.withdrawn) >= _MAX_LATE_REFUSALS:
+            self.withdrawn.clear()
+        self.withdrawn[tuple(shapes)] = why
 
 
 def kernels_for(op_name: str, kind: str, settings: Settings) -> Sequence[KernelRecord]:
@@ -71,14 +76,25 @@ def _unless_declined(answer: Any) -> Any:
     return answer
 
 
+def _resize(first: Chosen, inputs: Any, outputs: Sequence[TensorInfo]) -> tuple[KernelMod, Sequence[TensorType]]:
+    """A resized copy of an initialised kernel, and its workspace."""
+    if first.withdrawn and (reason := first.withdrawn.get(tuple([x and x.shape for x in inputs]))) is not None:
+        raise Decline(reason)
+    kernel = object.__new__(type(first.kernel))  # a shallow copy, at a fifth of the cost of copy.copy
+    kernel.__dict__ = first.kernel.__dict__.copy()
+    workspace = kernel.resize(inputs, outputs) or ()
+    if workspace and not all(isinstance(t, TensorType) and t.is_static for t in _unless_declined(workspace)):
+        raise WrongResult(f"must ask for workspace with a list of og.TensorType, not {workspace!r}")
+    return kernel, workspace
+
+
 class Candidates:
     """The kernels that may run one node. Each is initialised once, when it is first tried."""
 
     def __init__(self, node: Node, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
         self._node, self._settings, self._compile = node, settings, compile
-        self._initialised: dict[int, KernelMod | str] = {}
+        self._initialised: dict[int, Chosen | str] = {}
         self._latest: tuple[object, Chosen, object] | None = None
-        self._late_refusals: dict[Hashable, str] = {}
         name, device = node.op.op_name, find_device(settings.device)
         self._options = [(kernel, device) for kernel in kernels_for(name, device.kind, settings)]
         if defines(node.op, "expand") and settings.kernels.get(name, FORMULA.name) == FORMULA.name:
@@ -88,52 +104,37 @@ class Candidates:
 
     def first(self) -> Chosen:
         """The first kernel to take the node's dtypes, not yet resized."""
-        return self._choose(lambda index, kernel: (kernel, ()), None)
+        return self._choose(None, ())
 
     def resized(self, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]) -> Chosen:
-        shapes = tuple([x and x.shape for x in inputs])
-        problem = shapes, [y.shape for y in outputs], [x and id(x.data) for x in inputs]
+        problem: list[object] = [y.shape for y in outputs]
+        for x in inputs:
+            if x is not None:
+                problem += x.shape, id(x.data)
         latest = self._latest
-        if latest and latest[0] == problem:  # as for most nodes, when only one of a graph's sizes changes
+        if latest and latest[0] == problem and not latest[1].withdrawn:  # as for most nodes, when one size changes
             return latest[1]
-
-        def resize(index: int, initialised: KernelMod) -> tuple[KernelMod, Sequence[TensorType]]:
-            if self._late_refusals and (reason := self._late_refusals.get((index, shapes))) is not None:
-                raise Decline(reason)
-            kernel = object.__new__(type(initialised))  # a shallow copy, at a fifth of the cost of copy.copy
-            kernel.__dict__.update(initialised.__dict__)
-            workspace = _unless_declined(kernel.resize(cast("Sequence[TensorInfo]", inputs), outputs)) or ()
-            if workspace and not all(isinstance(type, TensorType) and type.is_static for type in workspace):
-                raise WrongResult(f"must ask for workspace with a list of og.TensorType, not {workspace!r}")
-            return kernel, workspace
-
-        chosen = self._choose(resize, shapes)
+        chosen = self._choose(inputs, outputs)
         self._latest = problem, chosen, inputs  # the inputs keep their data, and so its ids, alive
         return chosen
 
-    def _choose(self, prepare: Callable[[int, KernelMod], tuple[KernelMod, Any]], shapes: Hashable) -> Chosen:
-        refusals: list[str] = []
+    def _choose(self, inputs: Sequence[TensorInfo | None] | None, outputs: Sequence[TensorInfo]) -> Chosen:
+        refusals: tuple[str, ...] = ()
         for index, (record, _) in enumerate(self._options):
             try:
-                kernel = self._initialised.get(index) or self._initialised.setdefault(index, self._initialise(index))
-                if isinstance(kernel, str):
-                    raise Decline(kernel)
-                prepared = prepare(index, kernel)
+                first = self._initialised.get(index) or self._initialised.setdefault(index, self._initialise(index))
+                if isinstance(first, str):
+                    raise Decline(first)
+                kernel, workspace = (first.kernel, ()) if inputs is None else _resize(first, inputs, outputs)
             except Decline as reason:
-                refusals.append(f"{record.name} declined: {reason}")
+                refusals += (f"{record.name} declined: {reason}",)
             except Exception as error:
                 raise failure(self._node, record.name, error) from error
             else:
-                return Chosen(
-                    record.name,
-                    *prepared,
-                    refusals,
-                    functools.partial(self._withdraw, index, shapes),
-                    record.is_builtin,
-                )
+                return Chosen(first.name, kernel, workspace, refusals, first.is_builtin, first.withdrawn)
         raise NoKernelError(self._describe_lack(refusals))
 
-    def _initialise(self, index: int) -> KernelMod | str:
+    def _initialise(self, index: int) -> Chosen | str:
         (record, device), node = self._options[index], self._node
         given: list[DType | None] = [tensor and tensor.type.dtype for tensor in node.inputs]
         if not record.takes(given):
@@ -149,15 +150,9 @@ class Candidates:
                 )
         except Decline as reason:
             return str(reason) or "no reason given"
-        return kernel
+        return Chosen(record.name, kernel, is_builtin=record.is_builtin)
 
-    def _withdraw(self, index: int, shapes: Hashable, why: str) -> None:
-        if len(self._late_refusals) >= _MAX_LATE_REFUSALS:
-            self._late_refusals.clear()
-        self._late_refusals[index, shapes] = why
-        self._latest = None
-
-    def _describe_lack(self, refusals: list[str]) -> str:
+    def _describe_lack(self, refusals: Sequence[str]) -> str:
         name, device = self._node.op.op_name, find_device(self._settings.device).kind
         if refusals:
             message = f"no {device} kernel takes it: {'; '.join(refusals)}"

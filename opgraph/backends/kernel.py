@@ -14,6 +14,7 @@ from opgraph.dtypes import DType
 from opgraph.ir import Program, TensorType
 
 Runnable: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # inputs in order -> outputs in order
+Join: TypeAlias = Callable[[Sequence[Any]], Callable[[], object]]
 
 
 class Decline(Exception):
@@ -52,18 +53,12 @@ class TensorInfo:
         return math.prod(self.shape)
 
 
-class JoinableCall:
-    """What `bind` returns when neighbouring launches can go in one call."""
-
-    def absorb(self, later: object) -> bool:
-        """Take on the next launch's work, if this can."""
-        raise NotImplementedError
-
-
 class KernelMod:
     """A kernel with state. An optional input that was left out is None in every phase."""
 
     is_view: ClassVar[bool] = False  # the only output is the first input, reshaped: nothing is launched
+    # Neighbouring kernels with the same `join` go in one call, which it makes of what their `bind`s returned.
+    join: Join | None = None
 
     # Set before `init`.
     op: Any  # the operator, with its attributes

@@ -13,31 +13,22 @@ _ALIGNMENT = 256
 
 
 def place(steps: Sequence[Step]) -> dict[Device, int]:
-    """Set the offset of each memory that is neither constant nor loose. Returns the arenas' sizes."""
-    last_use: dict[Memory, int] = {}
-    born: list[list[Memory]] = []
-    for index, step in enumerate(steps):
-        born.append([])
-        for buffer in (*step.inputs, *step.workspace, *step.outputs):
-            if buffer is not None and not (memory := buffer.memory).loose and memory.data is None:
-                if memory not in last_use:
-                    born[index].append(memory)
-                last_use[memory] = index
-    dying = defaultdict(list)
-    for memory, index in last_use.items():
-        dying[index].append(memory)
+    """Set the offset of each memory that is neither constant nor loose. Returns the arenas' sizes.
 
+    Going backwards, memory is taken at its last reader, and given back at the step that writes it.
+    """
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
-    for index, memories in enumerate(born):
-        for memory in memories:
-            memory.offset = arenas[memory.device].take(_padded(memory))
-        for memory in dying.get(index, ()):
-            arenas[memory.device].give(memory.offset, _padded(memory))
+    held: dict[Memory, int] = {}
+    for step in reversed(steps):
+        written = (*step.outputs, *step.workspace)
+        for buffer in (*written, *step.inputs):
+            if buffer and (memory := buffer.memory).data is None and not memory.loose and memory not in held:
+                size = held[memory] = (memory.size + _ALIGNMENT - 1) & -_ALIGNMENT or _ALIGNMENT
+                memory.offset = arenas[memory.device].take(size)
+        for buffer in written:
+            if (memory := buffer.memory) in held:
+                arenas[memory.device].give(memory.offset, held.pop(memory))
     return {device: arena.size for device, arena in arenas.items()}
-
-
-def _padded(memory: Memory) -> int:
-    return max(-(-memory.size // _ALIGNMENT), 1) * _ALIGNMENT
 
 
 class _Arena:
@@ -47,11 +38,13 @@ class _Arena:
 
     def take(self, size: int) -> int:
         """The start of the smallest gap that fits; failing that, the arena grows."""
-        fitting = [(stop - start, index) for index, (start, stop) in enumerate(self._gaps) if stop - start >= size]
-        if fitting:
-            index = min(fitting)[1]
-            start, stop = self._gaps[index]
-            self._gaps[index : index + 1] = [(start + size, stop)] if start + size < stop else []
+        best, least = -1, self.size + 1
+        for index, (start, stop) in enumerate(self._gaps):
+            if size <= stop - start < least:
+                best, least = index, stop - start
+        if best >= 0:
+            start, stop = self._gaps[best]
+            self._gaps[best : best + 1] = [(start + size, stop)] if size < least else []
             return start
         start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
         self.size = start + size

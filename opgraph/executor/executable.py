@@ -19,10 +19,11 @@ from opgraph.backends.formula import FORMULA
 from opgraph.backends.kernel import Runnable
 from opgraph.builder import Graph
 from opgraph.errors import FeedError, GraphError, KernelError, suggest
+from opgraph.executor.blueprint import Blueprint
 from opgraph.executor.explain import explain
 from opgraph.executor.feeds import ordered_feeds
 from opgraph.executor.plan import Memory, Stage
-from opgraph.executor.planner import Blueprint, Planner
+from opgraph.executor.planner import Planner
 from opgraph.executor.profile import Profile, Profiler
 from opgraph.executor.runner import Runner, Withdrawn
 from opgraph.infer.primitive import defines

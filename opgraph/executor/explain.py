@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from opgraph.backends.choice import Chosen
 from opgraph.errors import printable
+from opgraph.executor.blueprint import Blueprint
 from opgraph.executor.plan import Stage
-from opgraph.executor.planner import Blueprint
 
 _NOTES = {"view": "a view of its input", "empty": "not launched: its outputs are empty"}
 _FOLDED = "computed from sizes and constants, on the host"

@@ -3,59 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from opgraph.backends.choice import Candidates, Chosen, Settings, failure
+from opgraph.backends.choice import Chosen, failure
 from opgraph.backends.copying import copier
-from opgraph.backends.device import Device, HostArray, find_device
-from opgraph.backends.kernel import Runnable, TensorInfo, WrongResult
+from opgraph.backends.device import Device, HostArray
+from opgraph.backends.kernel import TensorInfo, WrongResult
 from opgraph.dims import Binding
 from opgraph.dtypes import DType
 from opgraph.executor import arena
-from opgraph.executor.plan import Buffer, Memory, Stage, Step
+from opgraph.executor.blueprint import Blueprint
+from opgraph.executor.plan import Buffer, Stage, Step
 from opgraph.executor.shapes import Dims, Shapes
 from opgraph.infer.folding import small_shape
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Node, Program, Tensor, TensorType
+from opgraph.ir import Node, Tensor, TensorType
 
 # A step that reads a feed is bound anew on each run. Many such steps cost more than one copy of it into the arena.
 _MANY_READERS, _SMALL_FEED = 4, 4096
-
-
-class Blueprint:
-    """What all plans of one executable share."""
-
-    def __init__(self, program: Program, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
-        self.program, self.device, self.host = program, find_device(settings.device), find_device("cpu")
-        self._settings, self._compile = settings, compile
-        self._candidates: dict[Node, Candidates] = {}
-        self._uploaded: dict[tuple[Tensor, Device], Buffer] = {}
-        self.feeds = [Memory(self.device, 0, loose=True) for _ in program.inputs]
-        self.readers = Counter(tensor for node in program.nodes for tensor in node.inputs)
-        self.last_use = {tensor: index for index, node in enumerate(program.nodes) for tensor in node.inputs}
-        self.last_use.update(dict.fromkeys(program.outputs.values(), len(program.nodes)))
-        self.folded = {node for node in program.nodes if node.is_settled and all(t.is_known for t in node.outputs)}
-        # A node with no kernel is an error now, not at the first run.
-        kernels = {node: self.candidates(node).first().kernel for node in program.nodes if node not in self.folded}
-        self.views = {node: kernel.device for node, kernel in kernels.items() if kernel.is_view}
-
-    def candidates(self, node: Node) -> Candidates:
-        found = self._candidates.get(node)
-        return found or self._candidates.setdefault(node, Candidates(node, self._settings, self._compile))
-
-    def upload(self, tensor: Tensor, value: HostArray, device: Device) -> Buffer:
-        """A constant goes to a device once, for all plans."""
-        buffer = self._uploaded.get((tensor, device)) if value is tensor.data else None
-        if buffer is None:
-            buffer = Buffer(Memory(device, 0, data=device.upload(value)), value.dtype, value.shape)
-            if value is tensor.data:
-                self._uploaded[tensor, device] = buffer
-        return buffer
 
 
 @attrs.frozen(eq=False)
@@ -89,7 +58,8 @@ class Planner:
     def __init__(self, blueprint: Blueprint, shapes: Shapes, position: int) -> None:
         self._blueprint, self._shapes, self._position = blueprint, shapes, position
         self._stage = Stage()
-        self._homes: dict[Tensor, dict[Device, Buffer]] = {}
+        self._homes: dict[Device, dict[Tensor, Buffer]] = {device: {} for device in blueprint.uploaded}
+        self._infos = blueprint.constants.copy()
         self._awaited: _Awaited | None = None
         self._reading: list[Tensor] = []
 
@@ -107,12 +77,12 @@ class Planner:
             buffer = Buffer(memory, dtype, shape)
             if blueprint.readers[tensor] >= _MANY_READERS and 0 < math.prod(shape) <= _SMALL_FEED:
                 buffer = planner._copy(buffer, memory.device, tensor.name)
-            planner._homes[tensor] = {memory.device: buffer}
+            planner._homes[memory.device][tensor] = buffer
         return planner._plan()
 
     def next_stage(self, measured: Sequence[Dims], read: Sequence[HostArray]) -> Stage:
         planner = Planner(self._blueprint, self._shapes.copy(), self._position)
-        planner._homes = {tensor: dict(homes) for tensor, homes in self._homes.items()}
+        planner._homes = {device: dict(homes) for device, homes in self._homes.items()}
         for tensor, value in zip(self._reading, read):
             planner._shapes.set_value(tensor, value.copy())
         if self._awaited:
@@ -121,7 +91,7 @@ class Planner:
             self._awaited.verify(measured)
             planner._shapes.settle(step.node, measured)
             for tensor, buffer, shape in zip(step.node.outputs, step.outputs, measured):
-                planner._homes[tensor] = {buffer.memory.device: attrs.evolve(buffer, shape=shape)}
+                planner._homes[buffer.memory.device][tensor] = attrs.evolve(buffer, shape=shape)
         return planner._plan()
 
     def _plan(self) -> Stage:
@@ -142,8 +112,8 @@ class Planner:
 
     def _plan_node(self, node: Node) -> None:
         shapes = self._shapes
-        if node.is_settled and shapes.formulas_hold and not self._is_computable_now(node):
-            self._launch(node, [shapes.shape(tensor) for tensor in node.outputs])
+        if node.is_settled and shapes.formulas_hold and not (node in self._blueprint.small and self._has_values(node)):
+            self._launch(node, list(map(shapes.shape, node.outputs)))
             return
         again, knowledge = shapes.infer_again(node)
         wanted = [(node.inputs[index], again.inputs[index]) for index in again.wanted]
@@ -164,50 +134,58 @@ class Planner:
             assert computed.data is not None
             shapes.set_value(tensor, computed.data)
 
-    def _is_computable_now(self, node: Node) -> bool:
+    def _has_values(self, node: Node) -> bool:
         """Small arithmetic on sizes stays on the host, even where it has no exact formula."""
-        for tensor in node.inputs:
-            if tensor is not None and not self._shapes.has_value(tensor):
-                return False
-        return all(small_shape(tensor.type) is not None for tensor in node.outputs)
+        return all(tensor is None or self._shapes.has_value(tensor) for tensor in node.inputs)
 
     def _launch(self, node: Node, sizes: Sequence[Any]) -> None:
-        shapes, stage = self._shapes, self._stage
+        """Every node of every new shape comes through here, so it calls little."""
+        blueprint, stage, infos = self._blueprint, self._stage, self._infos
         if None not in sizes and not any(map(math.prod, sizes)):
             stage.notes[node] = "empty"
             for tensor, shape in zip(node.outputs, sizes):
-                shapes.set_value(tensor, np.empty(shape, tensor.type.dtype))
+                self._shapes.set_value(tensor, np.empty(shape, tensor.type.dtype))
             return
-        if node in self._blueprint.views and None not in sizes and node.inputs[0]:
-            device, stage.notes[node] = self._blueprint.views[node], "view"
-            self._homes[node.outputs[0]] = {device: self._buffer(node.inputs[0], device).view(sizes[0])}
+        if node in blueprint.views and None not in sizes and node.inputs[0]:
+            device, stage.notes[node] = blueprint.views[node], "view"
+            self._homes[device][node.outputs[0]] = self._buffer(node.inputs[0], device).view(sizes[0])
             return
-        infos = [t and TensorInfo(t.type.dtype, shapes.shape(t), shapes.value(t)) for t in node.inputs]
+        given = [t and (infos.get(t) or self._info(t)) for t in node.inputs]
         results = [TensorInfo(tensor.type.dtype, shape) for tensor, shape in zip(node.outputs, sizes)]
-        chosen = self._blueprint.candidates(node).resized(infos, results)
-        device, op = chosen.kernel.device, node.op
-        host = self._blueprint.host
-        inputs = [
-            t
-            and self._buffer(t, host if op.host_inputs and op.signature.input_at(i).name in op.host_inputs else device)
-            for i, t in enumerate(node.inputs)
-        ]
-        workspace = [Buffer.new(device, type.dtype, type.shape) for type in chosen.workspace]
-        outputs = [Buffer.new(device, result.dtype, result.shape) for result in results]
+        chosen = blueprint.candidates(node).resized(given, results)
+        device = chosen.kernel.device
+        homes, uploaded = self._homes[device], blueprint.uploaded[device] if self._shapes.formulas_hold else {}
+        if device is blueprint.host or not node.op.host_inputs:
+            inputs = [t and (homes.get(t) or uploaded.get(t) or self._buffer(t, device)) for t in node.inputs]
+        else:
+            names = [node.op.signature.input_at(index).name for index in range(len(node.inputs))]
+            places = [blueprint.host if name in node.op.host_inputs else device for name in names]
+            inputs = [t and self._buffer(t, place) for t, place in zip(node.inputs, places)]
+        workspace = [Buffer.new(device, t.dtype, t.shape) for t in chosen.workspace] if chosen.workspace else ()
+        outputs = []
+        for tensor, result in zip(node.outputs, results):
+            outputs.append(buffer := Buffer.new(device, result.dtype, result.shape))
+            homes[tensor] = buffer
+            if not tensor.is_known:
+                infos[tensor] = result
         stage.steps.append(Step(node, chosen, inputs, workspace, outputs))
-        for tensor, buffer in zip(node.outputs, outputs):
-            self._homes[tensor] = {device: buffer}
+
+    def _info(self, tensor: Tensor) -> TensorInfo:
+        shapes = self._shapes
+        info = self._infos[tensor] = TensorInfo(tensor.type.dtype, shapes.shape(tensor), shapes.value(tensor))
+        return info
 
     def _buffer(self, tensor: Tensor, device: Device) -> Buffer:
         """The tensor on a device, copied there if need be."""
-        homes = self._homes.setdefault(tensor, {})
-        if device not in homes:
+        homes = self._homes[device]
+        if tensor not in homes:
             value = self._shapes.value(tensor)
             if value is None:
-                homes[device] = self._copy(next(iter(homes.values())), device, tensor.name)
+                source = next(others[tensor] for others in self._homes.values() if tensor in others)
+                homes[tensor] = self._copy(source, device, tensor.name)
             else:
-                homes[device] = self._blueprint.upload(tensor, value, device)
-        return homes[device]
+                homes[tensor] = self._blueprint.upload(tensor, value, device)
+        return homes[tensor]
 
     def _copy(self, source: Buffer, device: Device, what: str) -> Buffer:
         target = Buffer.new(device, source.dtype, source.shape)
@@ -220,7 +198,9 @@ class Planner:
         stage.read = [self._buffer(tensor, self._blueprint.host) for tensor in self._reading]
         stage.measured = self._awaited.step.outputs if self._awaited else ()
         stage.planner = self
-        self._homes = {t: homes for t, homes in self._homes.items() if last_use.get(t, -1) >= self._position}
+        self._infos = {}
+        for device, homes in self._homes.items():
+            self._homes[device] = {t: buffer for t, buffer in homes.items() if last_use.get(t, -1) >= self._position}
         for buffer in (*stage.measured, *(buffer for homes in self._homes.values() for buffer in homes.values())):
             buffer.memory.loose = buffer.memory.data is None
 

@@ -114,8 +114,11 @@ class Profiler(Runner):
             sum(array.size * array.dtype.itemsize for memory, array in self.loose.items() if memory not in self._fed),
         )
 
-    def _bind_step(self, step: Step) -> Callable[[], object]:
-        call, device, timed = super()._bind_step(step), step.chosen.kernel.device, self._timed
+    def _bind_steps(self, steps: Sequence[Step]) -> tuple[list[Callable[[], object]], list[Step]]:
+        return list(map(self._timed_call, steps)), list(steps)
+
+    def _timed_call(self, step: Step) -> Callable[[], object]:
+        call, device, timed = self._bind_step(step)[0], step.chosen.kernel.device, self._timed
         probe = device.empty((1,), UINT8)
 
         def timed_call() -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from opgraph.backends.choice import failure
 from opgraph.backends.device import Array, Device, Stream
-from opgraph.backends.kernel import Decline, JoinableCall, PendingOutput, WrongResult
+from opgraph.backends.kernel import Decline, Join, PendingOutput, WrongResult
 from opgraph.dtypes import UINT8
 from opgraph.errors import KernelError
 from opgraph.executor.plan import Buffer, Memory, Stage, Step
@@ -16,6 +18,7 @@ from opgraph.ir import Node
 
 _Call = Callable[[], object]
 _Bound = tuple[list[_Call], list[Step]]  # each call, and the step that it begins with
+_JOIN = operator.attrgetter("chosen.kernel.join")
 
 
 class Withdrawn(Exception):
@@ -60,33 +63,44 @@ class Runner:
                     self._arenas[device] = device.empty((size,), UINT8)
                 except (MemoryError, ValueError) as error:
                     raise KernelError(f"cannot allocate {size:,} bytes on {device.name} for these shapes") from error
-        calls: list[_Call] = []
-        steps = []
-        for step in stage.steps:
-            try:
-                call = self._bind_step(step)
-            except Exception as error:
-                raise _blame(step, error) from error
-            if not (calls and isinstance(calls[-1], JoinableCall) and calls[-1].absorb(call)):
-                calls.append(call)
-                steps.append(step)
-        self._calls[stage] = calls, steps
-        return calls, steps
+        bound = self._calls[stage] = self._bind_steps(stage.steps)
+        return bound
 
-    def _bind_step(self, step: Step) -> _Call:
+    def _bind_steps(self, steps: Sequence[Step]) -> _Bound:
+        calls, firsts = list[_Call](), list[Step]()
+        for join, neighbours in itertools.groupby(steps, _JOIN):
+            group = list(neighbours)
+            if join is None or len(group) == 1:
+                calls += [self._bind_step(step)[0] for step in group]
+                firsts += group
+            else:
+                calls.append(_joined(join, [self._bind_step(step, to_join=True) for step in group]))
+                firsts.append(group[0])
+        return calls, firsts
+
+    def _bind_step(self, step: Step, to_join: bool = False) -> tuple[_Call, bool]:
+        """The call, and whether it is late: it has arrays that differ from run to run."""
         kernel = step.chosen.kernel
         stream = self._views.get((step.node, kernel.device)) or self._view(step.node, kernel.device)
-        arrays, is_late = [], False
+        arrays: list[Array] = []
+        is_late = False
         for buffer in (*step.inputs, *step.workspace, *step.outputs):
-            is_late = is_late or (buffer is not None and buffer.memory.loose)
-            arrays.append(None if buffer is None or buffer.memory.loose else self.array(buffer))
+            if buffer is None or buffer.memory.loose:
+                is_late = is_late or buffer is not None
+                arrays.append(None)
+            else:
+                arrays.append(self.array(buffer))
         first, last = len(step.inputs), len(arrays) - len(step.outputs)
         inputs, workspace, outputs = arrays[:first], arrays[first:last], arrays[last:]
         if is_late:
-            return _bind_late(step, inputs, workspace, outputs, stream, self.loose)
+            phase = kernel.bind if to_join else kernel.launch
+            return _bind_late(phase, step, inputs, workspace, outputs, stream, self.loose), True
         if not step.chosen.is_builtin:
             inputs = [b and b.memory.device.protect(array) for b, array in zip(step.inputs, inputs)]
-        return kernel.bind(inputs, workspace, outputs, stream)
+        try:
+            return kernel.bind(inputs, workspace, outputs, stream), False
+        except Exception as error:
+            raise _blame(step, error) from error
 
     def _view(self, node: Node | None, device: Device) -> Stream:
         if device not in self._streams:
@@ -95,7 +109,19 @@ class Runner:
         return view
 
 
+def _joined(join: Join, bound: Sequence[tuple[_Call, bool]]) -> _Call:
+    """One call for all. The late ones are bound first, together, while the interpreter is still in the caches."""
+    parts: list[tuple[_Call, bool]] = []
+    for is_late, alike in itertools.groupby(bound, operator.itemgetter(1)):
+        calls = [call for call, _ in alike]
+        parts += [(call, True) for call in calls] if is_late else [(join(calls), False)]
+    if len(parts) == 1:
+        return parts[0][0]
+    return lambda: join([part() if is_late else part for part, is_late in parts])()
+
+
 def _bind_late(
+    phase: Callable[[Any, Any, Any, Stream], object],
     step: Step,
     fixed_inputs: list[Array],
     workspace: Sequence[Array],
@@ -103,15 +129,15 @@ def _bind_late(
     stream: Stream,
     loose: dict[Memory, Array],
 ) -> _Call:
-    """A step with arrays that differ from run to run."""
-    launch, device = step.chosen.kernel.launch, step.chosen.kernel.device
+    """Calls `phase`, the kernel's `launch` or its `bind`, with the arrays of the run in progress."""
+    device = step.chosen.kernel.device
     guarded = [] if step.chosen.is_builtin else [(i, b.memory.device) for i, b in enumerate(step.inputs) if b]
     read = [(i, b.memory, b.shape if b.is_view else None) for i, b in enumerate(step.inputs) if b and b.memory.loose]
     fresh = [(i, b) for i, b in enumerate(step.outputs) if b.memory.loose and b.shape is not None]
     made = [(i, b.memory, device.allocator(b.shape, b.dtype)) for i, b in fresh]
     pending = [(i, b.memory, b.dtype) for i, b in enumerate(step.outputs) if b.shape is None]
 
-    def call() -> None:
+    def call() -> object:
         inputs, outputs = fixed_inputs.copy(), fixed_outputs.copy()
         for index, memory, view in read:
             inputs[index] = loose[memory] if view is None else loose[memory].reshape(view)
@@ -120,15 +146,15 @@ def _bind_late(
         for index, memory, allocate in made:
             outputs[index] = loose[memory] = allocate()
         if not pending:
-            launch(inputs, workspace, outputs, stream)
-            return
+            return phase(inputs, workspace, outputs, stream)
         for index, _, dtype in pending:
             outputs[index] = PendingOutput(device, dtype)
-        launch(inputs, workspace, outputs, stream)
+        phase(inputs, workspace, outputs, stream)
         for index, memory, _ in pending:
             loose[memory] = getattr(outputs[index], "array", None)
             if loose[memory] is None:
                 raise WrongResult(f"did not call outputs[{index}].allocate(shape), though that shape depends on data")
+        return None
 
     return call
 
@@ -136,7 +162,7 @@ def _bind_late(
 def _blame(step: Step, error: Exception) -> Exception:
     if step.node is None:
         return error
-    if isinstance(error, Decline) and step.chosen.withdraw:
-        step.chosen.withdraw(str(error))
+    if isinstance(error, Decline):
+        step.chosen.withdraw([buffer and buffer.shape for buffer in step.inputs], str(error))
         return Withdrawn()
     return failure(step.node, step.chosen.name, error)

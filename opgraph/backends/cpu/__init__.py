@@ -7,9 +7,9 @@ from opgraph.backends.cpu import (  # noqa: F401
     fused,
     global_pooling,
     matrix,
+    moving,
     normalization,
     pooling,
-    transpose,
     unique,
     winograd,
 )

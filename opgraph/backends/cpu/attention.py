@@ -35,15 +35,21 @@ class Attention(NativeKernel):
 
         steps = np.array([strides[:2] for strides in (q_strides, k_strides, v_strides, mask_strides, y_strides)]).T
         offsets = np.arange(batch)[:, None, None] * steps[0] + np.arange(heads)[:, None] * steps[1]
+        operands = (q, k, v, mask or q, y, np.ascontiguousarray(offsets))
+        options = (mask is not None, op.nan_to_zero, float(op.scale))
+        cost = batch * heads * max(queries, 16) * keys * (depth + width) // 4
+        if queries == 1 and k_strides[2] == v_strides[3] == 1:
+            sizes = (keys, depth, width, k_strides[3], v_strides[2])
+            scores = self.scratch_each(FLOAT32, keys)
+            return [Task("attention:attend_once", batch * heads, cost, (*operands, *sizes, *options, *scores))]
         block = round_up(-(-queries // -(-2 * self.workers // (batch * heads))), TILE_ROWS)
         pitch = panel_count(keys) * panel_width()
         size = (TILE_ROWS + depth + 1) * pitch + panel_count(width) * panel_width() * (keys + 1)
         arguments = (
-            *(q, k, v, mask or q, y),
-            *(np.ascontiguousarray(offsets), row_starts(queries, q_strides[2]), row_starts(TILE_ROWS, pitch)),
+            *operands,
+            *(row_starts(queries, q_strides[2]), row_starts(TILE_ROWS, pitch)),
             *(queries, block, keys, depth, width),
             *(*k_strides[2:], *v_strides[2:], mask_strides[2], y_strides[2]),
-            *(mask is not None, op.nan_to_zero, float(op.scale), *self.scratch_each(FLOAT32, size)),
+            *(*options, *self.scratch_each(FLOAT32, size)),
         )
-        cost = batch * heads * max(queries, 16) * keys * (depth + width) // 4
         return [Task("attention:attend", batch * heads * -(-queries // block), cost, arguments)]

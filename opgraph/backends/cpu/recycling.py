@@ -48,14 +48,14 @@ class Recycler:
 
     def _take(self, size: int) -> _Block | None:
         for block in reversed(self._blocks.copy()):  # the latest is the likeliest to be in the cache
-            if size <= block.memory.size <= size + size // 4 and block.references() == _UNUSED and self._claim(block):
+            if size <= block.memory.size <= size + size // 2 and block.references() == _UNUSED and self._claim(block):
                 if block.references() == _UNUSED:
                     return block
                 self._blocks.append(block)
         return None
 
     def _new(self, size: int) -> _Block:
-        total = size = size + size // 16  # with room for a result that grows from run to run
+        total = size = size + size // 4  # with room for a result that grows from run to run
         idle = 0
         for block in reversed(self._blocks.copy()):
             total += block.memory.size

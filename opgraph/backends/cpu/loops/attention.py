@@ -4,12 +4,42 @@ from __future__ import annotations
 
 from numba import float32
 
-from opgraph.backends.cpu.loops.epilogue import load_part, store_part
 from opgraph.backends.cpu.loops.matrix import TILE, pack_panel, tile, tile_rows
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
 from opgraph.backends.cpu.loops.normalization import exponentials
-from opgraph.backends.cpu.loops.rows import fill
-from opgraph.backends.cpu.native.simd import WIDE, Ptr, load_wide, local_floats, loop, store
+from opgraph.backends.cpu.loops.rows import fill, load_part, store_part
+from opgraph.backends.cpu.native.simd import (
+    WIDE,
+    Ptr,
+    fma,
+    inline,
+    load_wide,
+    local_floats,
+    loop,
+    prefetch,
+    splat_wide,
+    store,
+    sum_lanes,
+)
+
+_LINE = 16  # floats in a cache line
+
+
+@inline
+def _weigh(scores: Ptr, keys: int, nan_to_zero: int) -> float:
+    """Turn a row of scores into weights, and return the factor that makes them add up to 1."""
+    factor = float32(1) / exponentials(scores, scores, keys)
+    if nan_to_zero and factor != factor:
+        fill(scores, keys, 0)
+        factor = float32(1)
+    return factor  # type: ignore[no-any-return]
+
+
+@inline
+def _fetch(rows: Ptr, first: int, end: int, pitch: int, length: int) -> None:
+    for row in range(first, end):
+        for i in range(0, length, _LINE):
+            prefetch(rows, row * pitch + i)
 
 
 @loop
@@ -60,6 +90,13 @@ def attend(
         last = min(row + block, queries)
         while row < last:
             height = tile_rows(last - row)
+            if unit + 1 < stop:  # a head's rows lie far apart, so the processor does not fetch the next one's by itself
+                coming = heads + 5 * ((unit + 1) // blocks)
+                first, end = row * keys // queries, (row + height) * keys // queries
+                _fetch(q + coming[0], row, row + height, query_starts[1], depth)
+                _fetch(k + coming[1], first, end, k_key_stride, depth if k_depth_stride == 1 else 0)
+                _fetch(v + coming[2], first, end, v_key_stride, width if v_column_stride == 1 else 0)
+                _fetch(y + coming[4], row, row + height, y_pitch, width)
             for key in range(0, keys, WIDE):
                 panel = packed_keys + key // WIDE * key_panel
                 tile(sums, q + head[0], query_starts + row, score_starts, 1, depth, panel, panel, 0, height)
@@ -69,10 +106,7 @@ def attend(
                         logits += load_part(mask, head[3] + (row + i) * mask_pitch + key, keys - key)
                     store(scores, i * pitch + key, logits)
             for i in range(height):
-                factors[i] = float32(1) / exponentials(scores + i * pitch, scores + i * pitch, keys)
-                if nan_to_zero and factors[i] != factors[i]:
-                    fill(scores + i * pitch, keys, 0)
-                    factors[i] = 1
+                factors[i] = _weigh(scores + i * pitch, keys, nan_to_zero)
             for column in range(0, width, WIDE):
                 panel = packed_values + column // WIDE * value_panel
                 tile(sums, scores, score_starts, score_starts, 1, keys, panel, panel, 0, height)
@@ -80,4 +114,44 @@ def attend(
                     index = head[4] + (row + i) * y_pitch + column
                     store_part(y, index, width - column, load_wide(sums, i * WIDE) * factors[i])
             row += height
+    return 0
+
+
+@loop
+def attend_once(
+    start: int,
+    stop: int,
+    worker: int,
+    q: Ptr,
+    k: Ptr,
+    v: Ptr,
+    mask: Ptr,
+    y: Ptr,
+    heads: Ptr,
+    keys: int,
+    depth: int,
+    width: int,
+    k_pitch: int,
+    v_pitch: int,
+    has_mask: int,
+    nan_to_zero: int,
+    scale: float,
+    scratch: Ptr,
+    size: int,
+) -> int:
+    """For a single query, as in decoding, packing would cost more than the products. A unit is a head."""
+    scores = scratch + worker * size
+    for unit in range(start, stop):
+        head = heads + 5 * unit
+        for key in range(keys):
+            row, products = k + (head[1] + key * k_pitch), splat_wide(float32(0))
+            for i in range(0, depth, WIDE):
+                products = fma(load_part(q, head[0] + i, depth - i), load_part(row, i, depth - i), products)
+            scores[key] = sum_lanes(products) * float32(scale) + (mask[head[3] + key] if has_mask else float32(0))
+        factor = _weigh(scores, keys, nan_to_zero)
+        for column in range(0, width, WIDE):
+            total = splat_wide(float32(0))
+            for key in range(keys):
+                total = fma(scores[key], load_part(v, head[2] + key * v_pitch + column, width - column), total)
+            store_part(y, head[4] + column, width - column, total * factor)
     return 0

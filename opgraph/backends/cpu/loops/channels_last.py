@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opgraph.backends.cpu.loops.epilogue import finish, load_part, store_part
-from opgraph.backends.cpu.loops.rows import copy, fill
+from opgraph.backends.cpu.loops.epilogue import finish
+from opgraph.backends.cpu.loops.rows import copy, fill, load_part, store_part
 from opgraph.backends.cpu.native.simd import WIDE, Ptr, Vec, fma, inline, load_wide, loop, where
 
 # The words that describe a window along one axis.

@@ -4,20 +4,8 @@ from __future__ import annotations
 
 from opgraph.backends.cpu.loops.functions import clip, gated, gelu, gelu_tanh, sigmoid
 from opgraph.backends.cpu.loops.matrix_words import GELU, GELU_TANH, HARDSWISH, SILU
-from opgraph.backends.cpu.native.simd import WIDE, Ptr, Vec, fma, inline, load_wide, load_wide_first, store, store_first
-
-
-@inline
-def load_part(source: Ptr, index: int, count: int) -> Vec:
-    return load_wide(source, index) if count >= WIDE else load_wide_first(source, index, count)
-
-
-@inline
-def store_part(target: Ptr, index: int, count: int, vector: Vec) -> None:
-    if count >= WIDE:
-        store(target, index, vector)
-    else:
-        store_first(target, index, count, vector)
+from opgraph.backends.cpu.loops.rows import load_part, store_part
+from opgraph.backends.cpu.native.simd import Ptr, Vec, fma, inline
 
 
 @inline

@@ -7,9 +7,9 @@ row. A convolution is the same product, with a row for each output pixel and a s
 
 from __future__ import annotations
 
-from opgraph.backends.cpu.loops.epilogue import finish, load_part
+from opgraph.backends.cpu.loops.epilogue import finish
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.loops.rows import fill
+from opgraph.backends.cpu.loops.rows import fill, load_part
 from opgraph.backends.cpu.native.simd import (
     LANES,
     WIDE,

@@ -8,7 +8,6 @@ from numba import float32
 
 from opgraph.backends.cpu.loops.functions import LOG2_E, exp2_below_one
 from opgraph.backends.cpu.loops.global_pooling import block_sum
-from opgraph.backends.cpu.loops.rows import load_tail, store_tail
 from opgraph.backends.cpu.native.simd import (
     LANES,
     Ptr,
@@ -16,10 +15,12 @@ from opgraph.backends.cpu.native.simd import (
     inline,
     lane_numbers,
     load,
+    load_first,
     loop,
     max_lane,
     splat,
     store,
+    store_first,
     sum_lanes,
     where,
 )
@@ -29,13 +30,14 @@ from opgraph.backends.cpu.native.simd import (
 def exponentials(y: Ptr, x: Ptr, count: int) -> float:
     """Write exp(x - max(x)), and return its sum. y may be x."""
     whole = count - count % LANES
-    tail = where(lane_numbers() < count - whole, load_tail(x, whole, count), -math.inf)
+    tail = where(lane_numbers() < count - whole, load_first(x, whole, count - whole), -math.inf)
     largest = tail
     for i in range(0, whole, LANES):
         largest = where(load(x, i) > largest, load(x, i), largest)
     peak = max_lane(largest)
     total = exp2_below_one((tail - peak) * LOG2_E)
-    store_tail(y, whole, count, total)
+    if whole < count:
+        store_first(y, whole, count - whole, total)
     for i in range(0, whole, LANES):
         weights = exp2_below_one((load(x, i) - peak) * LOG2_E)
         store(y, i, weights)
@@ -75,7 +77,7 @@ def layer_norm(
     for row in range(start, stop):
         source, target = x + row * length, y + row * length
         mean = block_sum(source, length) / float32(length) if centres else float32(0)
-        rest = where(lane_numbers() < length - whole, load_tail(source, whole, length) - mean, 0.0)
+        rest = where(lane_numbers() < length - whole, load_first(source, whole, length - whole) - mean, 0.0)
         squares, others = rest * rest, splat(float32(0))
         for i in range(0, whole, LANES):
             centred = load(source, i) - mean

@@ -16,7 +16,8 @@ from opgraph.backends.cpu.native.simd import (
     inline,
     lane,
     load,
-    load_first,
+    load_wide,
+    load_wide_first,
     prefetch_to_write,
     splat_wide,
     store,
@@ -63,7 +64,7 @@ def copy(target: Ptr, source: Ptr, count: int) -> None:
 
 @inline
 def store_within(target: Ptr, index: int, end: int, vector: Vec) -> None:
-    """Store the lanes that come before `end`."""
+    """Store the lanes that come before `end`. Unlike a masked store, this takes halves too."""
     if index + LANES <= end:
         store(target, index, vector)
     else:
@@ -72,12 +73,14 @@ def store_within(target: Ptr, index: int, end: int, vector: Vec) -> None:
 
 
 @inline
-def load_tail(source: Ptr, index: int, end: int) -> Vec:
-    """The fewer than LANES elements from `index` up to `end`, and then zeros."""
-    return load_first(source, index, end - index)
+def load_part(source: Ptr, index: int, count: int) -> Vec:
+    """A wide vector; or only `count` elements, and then zeros."""
+    return load_wide(source, index) if count >= WIDE else load_wide_first(source, index, count)
 
 
 @inline
-def store_tail(target: Ptr, index: int, end: int, vector: Vec) -> None:
-    if index < end:
-        store_first(target, index, end - index, vector)
+def store_part(target: Ptr, index: int, count: int, vector: Vec) -> None:
+    if count >= WIDE:
+        store(target, index, vector)
+    else:
+        store_first(target, index, count, vector)

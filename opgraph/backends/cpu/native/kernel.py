@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 import math
 import struct
@@ -17,7 +18,7 @@ from opgraph.backends.cpu.native.layout import HEADER
 from opgraph.backends.cpu.native.library import address_of
 from opgraph.backends.cpu.native.pool import MAX_THREADS, run_tasks
 from opgraph.backends.device import Array, HostArray, Stream
-from opgraph.backends.kernel import Decline, JoinableCall, KernelMod, TensorInfo
+from opgraph.backends.kernel import Decline, Join, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
 from opgraph.dtypes import FLOAT16, FLOAT32, DType, DTypeLike
 from opgraph.errors import KernelError
@@ -28,6 +29,9 @@ _SMALL = 1 << 12  # elements; below this, NumPy is done before a loop could be l
 _CHUNK_COST = 1 << 14  # in elements touched: enough to be worth handing to another thread
 _CHUNKS_PER_THREAD = 8
 _LAYOUTS_KEPT = 128
+
+# An array's address is its first field, in NumPy's ABI. Reading that takes a tenth of the time of `ctypes.data`.
+_DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
 
 PACKED = TensorInfo(FLOAT32)  # as an argument: the weights that the kernel packed
 
@@ -95,7 +99,7 @@ class NativeKernel(KernelMod):
             if len(_layouts) >= _LAYOUTS_KEPT:
                 _layouts.clear()
             layout = _layouts[key] = self._lay_out(inputs, outputs)
-        self._layout, self._weights = layout, self.packed(inputs)
+        self._layout, self._weights, self.join = layout, self.packed(inputs), layout.join
         return layout.workspace
 
     def launch(
@@ -113,20 +117,23 @@ class NativeKernel(KernelMod):
         arrays: list[Array] = [*inputs, *workspace, *outputs, self._weights]
         words = layout.words[:]
         for word, place in layout.holes:
-            words[word] = arrays[place].ctypes.data
-        return NativeCall(words, layout.tasks[:], layout.threads, arrays)
+            words[word] = _word_at(id(arrays[place]) + _DATA_FIELD).value
+        return NativeCall(words, layout.faults, layout.threads, (arrays, layout))
 
     def _lay_out(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> _Layout:
         if not self.forced and max(x.size for x in (*inputs, *outputs) if x and x.shape is not None) < self.smallest:
             raise Decline("the tensors are too small to be worth compiling for")
         if any(x and x.dtype is FLOAT16 for x in inputs) and not host().converts_float16:
             raise Decline("this processor cannot convert float16")
+        inputs = [x and TensorInfo(x.dtype, x.shape, x.data) for x in inputs]  # a tensor may be read twice
         self._scratch: list[TensorInfo] = []
         tasks = [task for task in self.plan(inputs, outputs) if task.units]
         layout = _Layout([TensorType(x.dtype, x.shape) for x in self._scratch])
         places = {id(x): place for place, x in enumerate((*inputs, *self._scratch, *outputs, PACKED))}
         for task in tasks:
             layout.add(task, places, self.workers)
+        # A task that can fail stays by itself, so that its node gets the blame.
+        layout.join = None if any(layout.faults) or type(self).bind is not NativeKernel.bind else _join
         return layout
 
 
@@ -135,10 +142,12 @@ class _Layout:
     """A kernel's tasks as words, for any node with the same operator and types: layers repeat."""
 
     workspace: Sequence[TensorType]
-    tasks: list[Task] = attrs.Factory(list)  # with only the tables among their arguments, to keep those alive
+    faults: list[str] = attrs.Factory(list)  # one for each task
+    tables: list[HostArray] = attrs.Factory(list)  # kept alive, since the words point into them
     words: array.array[int] = attrs.Factory(lambda: array.array("q"))
     holes: list[tuple[int, int]] = attrs.Factory(list)  # (word, place): addresses that only a launch knows
     threads: int = 1
+    join: Join | None = None
 
     def add(self, task: Task, places: dict[int, int], workers: int) -> None:
         kinds, values = zip(*map(_describe, task.arguments))
@@ -149,35 +158,34 @@ class _Layout:
         self.threads = workers if chunks > 1 else self.threads
         address = address_of(f"{_LOOPS}.{task.loop}", kinds, task.source)
         self.words.extend([address, task.units, chunks, HEADER + len(values), *values])
-        tables = [x for x in task.arguments if type(x) is np.ndarray]
-        self.tasks.append(Task(task.loop, task.units, task.cost, tables, task.fault))
+        self.tables += [x for x in task.arguments if type(x) is np.ndarray]
+        self.faults.append(task.fault)
 
 
 _layouts: dict[Hashable, _Layout] = {}
 
 
 @attrs.define(eq=False)
-class NativeCall(JoinableCall):
+class NativeCall:
     """Tasks whose addresses are all filled in."""
 
     words: array.array[int]
-    tasks: list[Task]
+    faults: Sequence[str]
     threads: int
-    arrays: list[Array]  # kept alive, since the words point into them
-
-    def absorb(self, later: object) -> bool:
-        """A task that can fail stays by itself, so that its node gets the blame."""
-        if not isinstance(later, NativeCall) or any(task.fault for task in (*self.tasks[-1:], *later.tasks)):
-            return False
-        self.words += later.words
-        self.tasks += later.tasks
-        self.arrays += later.arrays
-        self.threads = max(self.threads, later.threads)
-        return True
+    owners: object  # of all that the words point into
 
     def __call__(self) -> None:
-        if failed := run_tasks(self.words.buffer_info()[0], len(self.tasks), self.threads):
-            raise KernelError(self.tasks[failed - 1].fault)
+        if failed := run_tasks(self.words.buffer_info()[0], len(self.faults), self.threads):
+            raise KernelError(self.faults[failed - 1])
+
+
+def _join(calls: Sequence[NativeCall]) -> NativeCall:
+    words, faults, threads = array.array("q"), list[str](), 1
+    for call in calls:
+        words += call.words
+        faults += call.faults
+        threads = call.threads if call.threads > threads else threads
+    return NativeCall(words, faults, threads, calls)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -196,7 +204,7 @@ def _describe(argument: Any) -> tuple[str | int, int]:
     if isinstance(argument, TensorInfo):
         return _name(argument.dtype), 0
     if isinstance(argument, np.ndarray):
-        return _name(argument.dtype), argument.ctypes.data
+        return _name(argument.dtype), _word_at(id(argument) + _DATA_FIELD).value
     if isinstance(argument, Static):
         return int(argument.value), int(argument.value)
     return "float", struct.unpack("q", struct.pack("d", argument))[0]

@@ -1,4 +1,4 @@
-"""Transposes, as many copies of a 2-D piece."""
+"""Transposes, joins and splits, as copies of 2-D pieces."""
 
 from __future__ import annotations
 
@@ -52,4 +52,26 @@ def transpose(
             for j in range(columns):
                 for i in range(first, last):
                     target[j * y_pitch + i] = source[i * x_pitch + j]
+    return 0
+
+
+@loop
+def copy_rows(
+    start: int,
+    stop: int,
+    worker: int,
+    x: Ptr,
+    y: Ptr,
+    x_offset: int,
+    y_offset: int,
+    length: int,
+    x_pitch: int,
+    y_pitch: int,
+) -> int:
+    """A unit is an element."""
+    row, column = divmod(start, length)
+    while start < stop:
+        count = min(length - column, stop - start)
+        copy(y + (y_offset + row * y_pitch + column), x + (x_offset + row * x_pitch + column), count)
+        start, row, column = start + count, row + 1, 0
     return 0
