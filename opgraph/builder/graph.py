@@ -128,8 +128,8 @@ class Graph:
 
         With `fold`, a node whose value is known, as in arithmetic on shapes, shows only as that value.
         """
-        name = self._own(around, "around").name if isinstance(around, Value) else around
-        svg = picture.render(self.draft, around=name, depth=depth, fold=fold, limit=picture.MOST_NODES)
+        focus = self._own(around, "around") if isinstance(around, Value) else around
+        svg = picture.render(self.draft, around=focus, depth=depth, fold=fold, limit=picture.MOST_NODES)
         return picture.Picture(svg)
 
     def _repr_svg_(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -62,7 +61,7 @@ class Box:
 class Link:
     tail: Box
     head: Box
-    operand: str = ""  # which of the head's inputs it is, where there is a choice
+    operand: str = ""  # its position among the head's inputs, where there is a choice
 
     @property
     def is_stem(self) -> bool:
@@ -80,21 +79,30 @@ def name_line(name: str, voice: Voice, width: int = 36) -> Line:
     """A long name loses its start: exporters put the part that differs last."""
     text = _visible(name[-4 * width :])
     if columns(text) > width or len(name) > 4 * width:
-        text = "…" + _head(text[::-1], width - 1)[::-1]
+        end = _head(text[::-1], width - 1)[::-1]
+        text = "…" + end[max(end.find("/", 0, width // 3), 0) :]
     return Line(text, voice)
 
 
 def wrapped(text: str, voice: Voice, width: int = 40, most: int = 3) -> list[Line]:
-    """At most so many lines, broken after a comma if there is one, and else at a space."""
+    """At most so many lines."""
     rest, rows = _visible(text[: 4 * width * most]), list[str]()
     while columns(rest) > width and len(rows) < most - 1:
-        fits = _head(rest, width + 1)
-        cut = re.match(r".{12,}[,;] ", fits) or re.match(r".{12,} ", fits)
-        row = cut[0] if cut else _head(rest, width)
+        row = _first_row(_head(rest, width + 1)) or _head(rest, width)
         rows.append(row.rstrip())
         rest = rest[len(row) :]
     rows.append(rest if columns(rest) <= width else _head(rest, width - 1) + "…")
     return [Line(row, voice) for row in rows]
+
+
+def _first_row(text: str) -> str:
+    """Up to a late space: in as few brackets as can be, and after a comma if possible."""
+    depth, breaks = 0, []
+    for index, character in enumerate(text):
+        depth += (character in "([") - (character in ")]")
+        if character == " " and index >= len(text) // 3:
+            breaks.append((-depth, text[index - 1] in ",;" and index >= len(text) // 2, index))
+    return text[: max(breaks)[-1] + 1] if breaks else ""
 
 
 def _visible(text: str) -> str:

@@ -5,6 +5,8 @@ Graphviz gets numbered rectangles and no text. So nothing of a model is ever rea
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -16,9 +18,9 @@ from opgraph.drawing.boxes import Box, Link
 Point: TypeAlias = tuple[float, float]
 
 _INCH = 72
-# The limits bound the passes that untangle and straighten, whose time otherwise grows fastest.
+_STRAIGHTENING = 1200  # about how many steps Graphviz may take to straighten edges; with no limit it takes minutes
 _SETTINGS = """
-graph [ranksep=0.24, nodesep=0.3, pad=0, nslimit=2, mclimit=0.5];
+graph [ranksep=0.28, nodesep=0.3, pad=0, mclimit=0.5];
 node [shape=box, fixedsize=true, label=""];
 edge [arrowsize=0.6];
 """
@@ -48,7 +50,10 @@ def lay_out(boxes: Sequence[Box], links: Sequence[Link]) -> Layout:
     for number, link in enumerate(links):
         stem = ", weight=8, arrowhead=none" * link.is_stem
         statements.append(f"{numbers[link.tail]} -> {numbers[link.head]} [id={number}{stem}]")
-    with pygraphviz.AGraph(string=f"digraph {{{_SETTINGS}{';'.join(statements)}}}") as graph:
+    statements.append(f"nslimit={min(2, _STRAIGHTENING / (len(boxes) + len(links))):.4f}")  # steps for each box
+    source = f"digraph {{{_SETTINGS}{';'.join(statements)}}}"
+    # pygraphviz prints a warning about any graph of over 1,000 boxes.
+    with pygraphviz.AGraph(string=source) as graph, contextlib.redirect_stderr(io.StringIO()):
         result = json.loads(graph.draw(format="json", prog="dot"))
 
     # The drawing operations keep their decimals; `pos` has five digits, which is too few for a tall picture.

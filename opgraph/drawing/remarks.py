@@ -72,13 +72,13 @@ def _scope(draft: Draft, selection: Selection) -> Iterable[Line]:
     if not selection.is_whole:
         yield Line(f"{len(selection.nodes):,} of {total:,} nodes", "title")
     if selection.focus is not None:
-        yield from wrapped(f"around {selection.focus.name}", "plain", _WIDTH)
+        yield from wrapped(f"around {selection.focus_name}", "plain", _WIDTH)
     if selection.is_truncated:
         yield Line("The rest is too much for one picture.", "plain")
         yield Line("To see another part, use g.draw(around=NAME)", "plain")
         yield Line("or opgraph show MODEL --around NAME.", "plain")
     if folded:
-        yield Line(f"Folded nodes, whose values are known: {folded:,}", "faint")
+        yield Line(f"Nodes folded into constants and sizes: {folded:,}", "faint")
     if not (draft.nodes or selection.values):
         yield Line("The graph is empty.", "plain")
 

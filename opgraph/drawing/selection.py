@@ -11,7 +11,7 @@ from opgraph.builder.draft import Draft
 from opgraph.errors import GraphError, suggest
 from opgraph.ir import Node, Tensor
 
-_EDGES_PER_NODE = 5  # on average; the layout's time goes by edges, and one Concat can have thousands
+_EDGES_PER_NODE = 3  # on average; the layout's time goes by edges, and one Concat can have thousands
 
 
 @attrs.frozen
@@ -42,6 +42,7 @@ class Selection:
     nodes: Sequence[Node]  # in the graph's order
     values: Sequence[Tensor]  # those that get an edge
     focus: Node | Tensor | None
+    focus_name: str | None  # as it was asked for: an output may have another name than its value
     is_truncated: bool  # by the limit
 
     @property
@@ -49,10 +50,10 @@ class Selection:
         return self.focus is None and not self.is_truncated
 
 
-def select(draft: Draft, around: str | None, depth: int, fold: bool, limit: int) -> Selection:
+def select(draft: Draft, around: str | Tensor | None, depth: int, fold: bool, limit: int) -> Selection:
     if not isinstance(depth, int) or depth < 0:
         raise GraphError(f"depth is a number of nodes, at least 0, not {depth!r}")
-    focus = None if around is None else _find(draft, around)
+    focus = around if isinstance(around, Tensor | None) else _find(draft, around)
     folded = _foldable(draft) if fold else set()
     if any(focus is node or focus in node.outputs for node in folded):
         folded = set()
@@ -69,7 +70,8 @@ def select(draft: Draft, around: str | None, depth: int, fold: bool, limit: int)
     ends = (*draft.inputs, *draft.outputs.values()) if focus is None and not is_truncated else (focus,)
     loose = [end for end in ends if isinstance(end, Tensor) and end not in values]
     values.update(dict.fromkeys(loose[:limit]))
-    return Selection(flow, nodes, list(values), focus, is_truncated or len(loose) > limit)
+    name = around.name if isinstance(around, Tensor) else around
+    return Selection(flow, nodes, list(values), focus, name, is_truncated or len(loose) > limit)
 
 
 def _find(draft: Draft, name: str) -> Node | Tensor:

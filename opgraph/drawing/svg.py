@@ -68,11 +68,13 @@ def _add_link(parent: Element, link: Link, route: Route) -> None:
         _set(path, stroke_dasharray="4 3")
     if route.arrowhead:
         _add(group, "polygon", points=_path(route.arrowhead), stroke=_WIRE)
-    if link.operand:
-        (x, y), comes_from_right = route.arrowhead[1], route.curve[-1][0] > route.arrowhead[1][0] + 1
-        anchor, x = ("end", x - 5) if comes_from_right else ("start", x + 5)
-        text = _add(group, "text", x=x, y=y - 3, font_size=9, text_anchor=anchor, fill=_INK["faint"])
-        text.text = link.operand
+    if link.operand:  # a badge, on the line just before the arrowhead
+        end, tip = complex(*route.curve[-1]), complex(*route.arrowhead[1])
+        centre, width = end - 6 * (tip - end) / (abs(tip - end) or 1), 6 + 5 * len(link.operand)
+        badge = _add(group, "rect", x=centre.real - width / 2, y=centre.imag - 5.5, width=width, height=11, rx=5.5)
+        _set(badge, fill=_RULE)
+        text = _add(group, "text", x=centre.real, y=centre.imag + 3, font_size=8, text_anchor="middle")
+        _set(text, fill=_INK["title"]).text = link.operand
 
 
 def _add_box(parent: Element, box: Box, corner: Point) -> None:
