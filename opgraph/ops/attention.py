@@ -108,7 +108,7 @@ class Attention(Primitive):
 
     @at_full_precision
     def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], *inputs: Any) -> list[Value | None]:
-        q, k, v, mask, past_key, *_ = inputs
+        q, k, v, _, past_key, *_ = inputs
         _, keys, values, weights = self._at_stage(3, inputs)
         queries, dresult = split_heads(q, self.q_num_heads), stack_heads(split_heads(dy[0], self.q_num_heads), keys)
         dweights = reshape_like(dresult @ transposed(values), weights)

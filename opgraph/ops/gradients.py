@@ -73,7 +73,7 @@ def sum_to(x: Value, like: Value) -> Value:
     return apply("SumTo", x, apply("Shape", like))
 
 
-def zero_gradient(op: object, g: Graph, dy: Any, y: Any, *inputs: Value | None) -> None:
+def zero_gradient(*arguments: Any, **_: Any) -> None:
     """The rule of an operator that is constant between jumps: `grad = zero_gradient`."""
 
 

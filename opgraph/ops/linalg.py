@@ -125,4 +125,4 @@ class Det(Primitive):
         replaced = where(
             apply("Unsqueeze", eye == 1, [1, 3]), apply("Unsqueeze", eye, [1]), apply("Unsqueeze", x, [-4, -3])
         )
-        return apply("Unsqueeze", dy, [-2, -1]) * self(replaced)
+        return apply("Unsqueeze", dy, [-2, -1]) * apply("Det", replaced)

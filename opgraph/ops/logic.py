@@ -119,5 +119,5 @@ class Where(Elementwise):
     def element(self, ctx: Context, condition: Element, x: Element, y: Element) -> Element:
         return None if condition is None else arithmetic.select(ctx, condition, x, y)
 
-    def grad(self, g: Graph, dy: Value, _: Value, condition: Value, x: Value, y: Value) -> tuple[None, Value, Value]:
+    def grad(self, g: Graph, dy: Value, y: Value, condition: Value, *branches: Value) -> tuple[None, Value, Value]:
         return None, where(condition, dy), where(condition, 0, dy)

@@ -232,7 +232,8 @@ class ReduceLogSumExp(_Logarithmic):
     """log(sum(exp(x))) over the axes, without overflow; -inf of no elements."""
 
     def derivative(self, x: Value, y: Value, axes: Value | None) -> Value:
-        return apply("Exp", x - y)
+        weights = apply("Exp", x - y)
+        return weights / self._alike("ReduceSum", weights, axes)  # which undoes the rounding of a large y
 
 
 @register_op("SumTo")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from opgraph.builder import Graph, Value
-from opgraph.dtypes import FLOATS
+from opgraph.dtypes import FLOAT64, FLOATS
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.ir import Shape
 from opgraph.ops.gradients import (
     apply,
     at_full_precision,
+    cast_like,
     sum_over,
     where,
     zero_gradient,
@@ -64,9 +65,10 @@ class LogCumSumExp(_AlongAxis):
 
     axis: int = 0
 
-    @at_full_precision
     def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value:
         """The sum of dy[j] * exp(x - y[j]) over later j, in logarithms, and so for each sign of dy apart."""
+        wide, dy = (apply("Cast", each, to=FLOAT64) for each in (x, dy))  # a large y would swallow log(dy)
+        y = self(wide)
 
         def flipped(x: Value) -> Value:
             return apply("Slice", x, [-1], [-(2**63)], [self.axis], [-1])
@@ -74,6 +76,6 @@ class LogCumSumExp(_AlongAxis):
         def total(weights: Value) -> Value:
             counts = (weights > 0) & (y > -math.inf)
             terms = where(counts, apply("Log", where(counts, weights, 1)) - y, -math.inf)
-            return apply("Exp", x + flipped(self(flipped(terms))))
+            return apply("Exp", wide + flipped(self(flipped(terms))))
 
-        return total(dy) - total(-dy)
+        return cast_like(total(dy) - total(-dy), x)

@@ -10,7 +10,7 @@ from opgraph.dtypes import FLOATS
 from opgraph.testing.gradients import gradient_fault
 
 X, VECTOR, SCALAR = "[A, B, C]", "[B]", "[]"
-USUAL, SMALL = dict(A=2, B=4, C=3), [dict(A=1, B=1, C=1), dict(A=0, B=2, C=3), dict(A=2, B=2, C=0)]
+USUAL, SMALL = {"A": 2, "B": 4, "C": 3}, [{"A": 1, "B": 1, "C": 1}, {"A": 0, "B": 2, "C": 3}, {"A": 2, "B": 2, "C": 0}]
 DRAWS = {
     "": lambda random, shape: random.normal(size=shape) * 2,
     "positive": lambda random, shape: random.uniform(1.1, 2, shape),
@@ -36,7 +36,7 @@ def each(names, *inputs, **attributes):
 REDUCTIONS = "ReduceMean ReduceProd ReduceMin ReduceMax ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp"
 LOSSES = "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
 CACHED = "[A, 1, 2, 3]", "[A, 1, 2, 2]", "[2, 1]", "[A, 1, C, 3]", "[A, 1, C, 2]"
-HEADS, COUNTS = ("[A, C, 4]", "unit[A, C, 4]", "[A, C, 12]"), dict(q_num_heads=2, kv_num_heads=2, v_num_heads=4)
+HEADS, COUNTS = ("[A, C, 4]", "unit[A, C, 4]", "[A, C, 12]"), {"q_num_heads": 2, "kv_num_heads": 2, "v_num_heads": 4}
 CASES = [
     *each("Neg Abs Relu Floor Ceil Sign Round Exp Expm1 Erf Sin Cos Atan Sinh Cosh Tanh Asinh", X),
     *each("Reciprocal Sqrt Log Log1p Acosh", "positive[A, B]"),
@@ -222,10 +222,10 @@ def gradients_at(op, *arrays, **attributes):
     [
         ("Relu", [[0, -inf, inf]], {}, [[0, 0, 1]]),
         ("Abs", [[0]], {}, [[0]]),
-        ("LeakyRelu", [[0]], dict(alpha=0.5), [[0.5]]),
-        ("Elu", [[0, -inf, inf]], dict(alpha=0.5), [[0.5, 0, 1]]),
+        ("LeakyRelu", [[0]], {"alpha": 0.5}, [[0.5]]),
+        ("Elu", [[0, -inf, inf]], {"alpha": 0.5}, [[0.5, 0, 1]]),
         *((op, [[-inf, -1e30, 1e30, inf]], {}, [[0, 0, 1, 1]]) for op in ("Gelu", "Swish", "Mish", "HardSwish")),
-        ("Gelu", [[-inf, -1e30, 1e30, inf]], dict(approximate="tanh"), [[0, 0, 1, 1]]),
+        ("Gelu", [[-inf, -1e30, 1e30, inf]], {"approximate": "tanh"}, [[0, 0, 1, 1]]),
         ("Clip", [[0, 1, 2], 0, 1], {}, [[1, 1, 0], 0, 1]),
         ("Max", [[1, 2, nan], [1, 3, 0]], {}, [[0.5, 0, 1], [0.5, 1, 0]]),
         ("ReduceMin", [[1, 2, 1]], {}, [[0.5, 0, 0.5]]),
@@ -234,9 +234,10 @@ def gradients_at(op, *arrays, **attributes):
         ("Softmax", [[0, -inf]], {}, [[0, 0]]),
         ("LogCumSumExp", [[-inf, 1000, -1000]], {}, [[0, 2, 0]]),
         ("LpNormalization", [[0, 0]], {}, [[0, 0]]),
+        ("ReduceLogSumExp", [[-1e9, -1e9]], {}, [[0.5, 0.5]]),
         ("Det", [[[1, 2], [2, 4]]], {}, [[[4, -2], [-2, 1]]]),
         ("SoftmaxCrossEntropyLoss", [[[0, -inf, 0]], np.array([2])], {}, [[[0.5, 0, -0.5]]]),
-        ("SoftmaxCrossEntropyLoss", [[[1, 2]], np.array([7])], dict(ignore_index=7), [[[0, 0]]]),
+        ("SoftmaxCrossEntropyLoss", [[[1, 2]], np.array([7])], {"ignore_index": 7}, [[[0, 0]]]),
         ("Attention", [[[[[1]]]]] * 3 + [[-inf]], {}, [[[[[0]]]]] * 3 + [[0]]),
         ("Range", [1, 2.2, 0.5], {}, [3, 0, 3]),
     ],
