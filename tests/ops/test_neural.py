@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from test_vision import Draw, named
+from random_problems import Draw, named
 
 import opgraph as og
 from opgraph import ops

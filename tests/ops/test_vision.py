@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from random_problems import Draw, named
 
 import opgraph as og
 from opgraph import ops
@@ -14,33 +15,6 @@ from opgraph.testing.comparing import default_devices
 from opgraph.testing.emulator import count_transfers
 
 ROUNDS = 40
-
-
-class Draw:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-
-    def int(self, low, high):
-        return int(self.rng.integers(low, high + 1))
-
-    def ints(self, low, high, count):
-        return [self.int(low, high) for _ in range(count)]
-
-    def pick(self, *options):
-        return options[self.int(0, len(options) - 1)]
-
-    def floats(self, *shape, low=-1, high=1):
-        return self.rng.uniform(low, high, shape).astype("float32")
-
-    def maybe(self, value):
-        return self.pick(value, None)
-
-    def geometry(self, rank):
-        """A kernel, lengths that hold it, and the attributes of its windows."""
-        kernel, dilations = self.ints(1, 3, rank), self.ints(1, 2, rank)
-        lengths = [d * (k - 1) + self.int(1, 5) for k, d in zip(kernel, dilations)]
-        pads = self.pick(self.ints(0, 2, 2 * rank), [0] * 2 * rank)
-        return kernel, lengths, {"dilations": dilations, "strides": self.ints(1, 3, rank), "pads": pads}
 
 
 def window_counts(kernel, lengths, dilations, strides, pads):
@@ -151,11 +125,6 @@ def non_max_suppression(draw):
     boxes, scores = draw.floats(2, 20, 4, low=0), draw.floats(2, 3, 20).round(1)
     limits = [np.array([draw.int(1, 20)]), draw.floats(1, low=0, high=0.6), draw.maybe(np.float32([0.2]))]
     return "NonMaxSuppression", [boxes, scores, *limits], {"center_point_box": draw.int(0, 1)}
-
-
-def named(inputs):
-    names = ["" if x is None else f"input{i}" for i, x in enumerate(inputs)]
-    return names, {name: x for name, x in zip(names, inputs) if name}
 
 
 def run_onnxruntime(op, inputs, attributes):
