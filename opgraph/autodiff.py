@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from opgraph.builder.graph import expand_formula
 from opgraph.dtypes import FLOATS
 from opgraph.errors import GradientError, GraphError, InferenceError, OpGraphError
 from opgraph.infer.primitive import defines
-from opgraph.ir import Node, Tensor
+from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ops import Identity
 from opgraph.ops.gradients import full_like, known, sum_to
 
@@ -36,12 +37,12 @@ def grad(graph: Graph, of: str | Value, wrt: str | Value | Iterable[str | Value]
         raise GradientError(f"the graph has an output named {name!r} already; choose other names with prefix=")
 
     forward = _Forward(graph, target, list(sources.values()))
-    kept = set(forward.draft.nodes)
+    kept, demands = set(forward.draft.nodes), forward.graph.requirements
     backward = _Backward(forward.graph, forward.varying)
     backward.run(forward[target])
     for name, tensor in sources.items():
         forward.draft.outputs[name] = backward.result(forward[tensor])
-    return _without_unused(forward.graph, kept)
+    return _without_unused(forward.graph, kept, demands)
 
 
 def _named(graph: Graph, value: str | Value, role: str) -> tuple[str, Tensor]:
@@ -87,7 +88,7 @@ class _Forward(Copier):
             else:
                 self.copy(node)
             self.varying.update(self[tensor] for tensor in named.intersection(node.outputs))
-        self.keep_demands()
+        self.keep_demands(graph.requirements)
         self.copy_outputs()
 
     def _follow(self, node: Node) -> None:
@@ -161,6 +162,10 @@ class _Backward:
         y = tuple(Value(g, tensor) for tensor in node.outputs)
         dy = tuple(self._total(tensor) if tensor.type.dtype in FLOATS else None for tensor in node.outputs)
         inputs = [tensor and Value(g, tensor) for tensor in node.inputs]
+        try:
+            inspect.signature(op.grad).bind(g, dy, y, *inputs)
+        except TypeError:
+            raise GradientError(f"grad must take (self, g, dy, y, {op.signature})") from None
         several = len(y) > 1 or op.optional_outputs or op.variadic_outputs
         answer = op.grad(g, dy, y, *inputs) if several else op.grad(g, dy[0], y[0], *inputs)
         if answer is None or answer is NotImplemented:
@@ -186,7 +191,7 @@ class _Backward:
         raise GradientError(f"the gradient for {name} is {part.type}, but {name} is {tensor.type}")
 
 
-def _without_unused(g: Graph, kept: set[Node]) -> Graph:
+def _without_unused(g: Graph, kept: set[Node], demands: Sequence[Requirement]) -> Graph:
     """A rule gives a gradient for every input. Those that nobody wants go, with all that their nodes required."""
     kept = kept | _ancestry(g.draft.nodes, g.draft.outputs.values())
     copier = Copier(g)
@@ -194,5 +199,6 @@ def _without_unused(g: Graph, kept: set[Node]) -> Graph:
     for node in copier.nodes():
         if node in kept:
             copier.copy(node)
+    copier.keep_demands(demands)
     copier.copy_outputs()
     return copier.graph

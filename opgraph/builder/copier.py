@@ -59,9 +59,9 @@ class Copier:
                 if str(before) in node.unknowns:
                     self._renamed[str(before)] = after
 
-    def keep_demands(self) -> None:
+    def keep_demands(self, requirements: Iterable[Requirement]) -> None:
         """Restate what the source's nodes required, in case one that was replaced asked for more than its stand-in."""
-        for requirement in self._source.knowledge.requirements:
+        for requirement in requirements:
             if requirement.node is not None and (condition := self._restated(requirement)) is not None:
                 self.draft.knowledge.require(condition, requirement.why, requirement.node)
 
