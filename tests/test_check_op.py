@@ -1,11 +1,16 @@
 """check_op finds planted faults, whatever the seed, and prints cases that fail again."""
 
+import functools
 import os
+import subprocess
+import sys
+import tomllib
 
 import numpy as np
 import pytest
 
 import opgraph as og
+from opgraph.cli import main
 from opgraph.testing import CheckError, check_op
 from opgraph.testing.comparing import default_devices
 from opgraph.testing.spec_file import read_spec
@@ -286,3 +291,214 @@ def test_a_fault_is_found_with_any_seed(plant, check, words, types, options):
 def test_the_same_operator_put_right_passes(plant, check, words, types, options):
     plant(right=True)
     assert check_op("Planted", *types, **options).examples >= 100
+
+
+def test_a_failure_is_shrunk():
+    declare(rows)
+    kernel(lambda xp, op, x: x.max(axis=1))
+    kernel(lambda xp, op, x: x[:, :40].max(axis=1), "short")
+    [text] = tomllib.loads(failure("Planted", MATRIX).case)["case"][0]["inputs"]
+    assert text.startswith("float32[1, 41] = [[" + "0, " * 39)
+
+
+def test_a_case_keeps_attributes_and_values_exactly(tmp_path):
+    @og.register_op("Planted")
+    class Planted(og.Primitive):
+        word: str = ""
+        table: np.ndarray
+        sizes: tuple[float, ...] = ()
+
+        def infer_shape(self, ctx, x, y=None, z=None):
+            return x.shape
+
+    kernel(lambda xp, op, x, y, z: x)
+    op = Planted(word='"\\\n\x7fé', table=np.array([[0.1, -0.0, 1e-30]], "float32"), sizes=(np.inf, 1e-9))
+    given = np.array([0.3, -0.0, np.nan, -np.inf, 1e20], og.dtypes.BFLOAT16)
+    error = failure(op, "bool[]", None, given, reference=lambda x, y, z: ~x)
+    (tmp_path / "a.toml").write_text(f'op = "Planted"\n{error.case}', encoding="utf-8")
+    [case] = read_spec(tmp_path / "a.toml")
+    assert Planted(**case.attributes) == op
+    assert case.inputs[1] is None and case.inputs[2].array().tobytes() == given.tobytes()
+
+
+TOP_GAP = """
+import opgraph as og
+
+@og.register_op("TopGap")
+class TopGap(og.Primitive):
+    axis: int = -1
+
+    def infer_shape(self, ctx, x):
+        axis = ctx.axis(self.axis, x)
+        ctx.require(x.shape[axis] >= 2, "needs two entries along the axis")
+        return x.shape[:axis] + x.shape[axis + 1 :]
+
+@og.register_kernel("TopGap")
+def top_gap(xp, op, x):
+    ordered = xp.moveaxis(xp.sort(x, axis=op.axis), op.axis, 0)
+    return ordered[-1] - ordered[-2]
+"""
+TOP_GAP_SPEC = 'op = "TopGap"\n[[case]]\ninputs = ["float64[3] = [1, 7, 4]"]\noutputs = ["float64[] = 3"]\n'
+quickly = functools.partial(check_op, examples=10)
+
+
+@pytest.fixture
+def top_gap():
+    namespace = {"__name__": "gaps"}
+    exec(TOP_GAP, namespace)
+    return namespace["TopGap"]
+
+
+def gap(x, axis=-1):
+    return np.diff(np.sort(x, axis=axis), axis=axis).take(-1, axis)
+
+
+def test_the_ways_to_call_it(top_gap, tmp_path):
+    (tmp_path / "any name.toml").write_text(TOP_GAP_SPEC)
+    (tmp_path / "other.toml").write_text('op = "Other"\nnot even TOML')
+    for report in (
+        quickly("TopGap", MATRIX),
+        quickly(top_gap, [MATRIX], devices="cpu"),
+        quickly(top_gap(axis=0), inputs=[MATRIX], reference=gap),
+        quickly("TopGap", inputs=MATRIX, attrs={"axis": 0}, reference=lambda op, x: gap(x.astype(float), op.axis)),
+    ):
+        assert report.source == MATRIX and report.examples >= 5
+    assert "float64[A, B]" in quickly(top_gap).source
+    assert "any name.toml" in quickly(top_gap, specs=tmp_path).source
+    assert failure(top_gap(axis=0), "float32[N, N]", reference=lambda x: gap(x)).check == "reference"
+
+
+def test_the_report_says_what_was_checked_and_what_was_not(top_gap):
+    text = str(quickly(top_gap, MATRIX))
+    assert "TopGap passed on" in text and "top_gap on cpu" in text and "gradient   none" in text
+    assert "not run    gpu" in text
+
+
+def test_a_formula_has_its_gradient_checked():
+    og.register_op("Planted")(type("Planted", (og.Primitive,), {"expand": lambda self, g, a, b: a * b + a}))
+    assert quickly("Planted", MATRIX, "float32[C]", reference=lambda a, b: a * b + a).gradient.startswith("for a, b")
+
+
+def test_indices_are_guessed_in_range():
+    def infer_shape(self, ctx, x, indices):
+        ctx.require(x.rank >= 1, "x must have rows")
+        return indices.shape + x.shape[1:]
+
+    declare(infer_shape=infer_shape)
+    kernel(lambda xp, op, x, indices: x[indices])
+    assert "float32[A, B], int64[A1, B1] in 0..min(A, B)" in check_op("Planted", examples=40).source
+    assert "raised IndexError" in str(failure("Planted", MATRIX, "int64[K]"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        (["TopGop"], {}, "did you mean 'TopGap'"),
+        ([np.sort], {}, "takes an operator's name"),
+        (["TopGap", "float32[N, 1]"], {}, "needs two entries"),
+        (["TopGap", "float32(N)"], {}, "cannot read the type"),
+        (["TopGap", MATRIX, gap], {}, "pass a function as reference="),
+        (["TopGap", MATRIX], {"attrs": {"axes": 0}}, "did you mean 'axis'"),
+        (["TopGap"], {"attrs": {"axis": 9}}, "cannot guess"),
+        (["TopGap", MATRIX], {"examples": 0}, "at least 1"),
+        (["TopGap", MATRIX], {"devices": ["tpu"]}, "unknown device"),
+        (["TopGap", MATRIX], {"devices": []}, "no kernel"),
+        (["TopGap"], {"specs": "nowhere"}, "no such file"),
+        (["TopGap", MATRIX], {"reference": lambda x: 1 / 0}, "the reference raised ZeroDivisionError"),
+        (["TopGap", MATRIX], {"reference": lambda x: None}, "the reference returned"),
+    ],
+)
+def test_a_wrong_call_says_why(top_gap, arguments, options, words):
+    with pytest.raises(og.OpGraphError, match=words):
+        quickly(*arguments, **options)
+
+
+def test_it_never_passes_on_nothing():
+    def refuse(xp, op, x, *, stream):
+        stream.fail_if(x == x, "never good enough")
+        return x
+
+    declare(lambda ctx, x: ctx.require(x.shape[0] >= 1, "not empty") or x.shape)
+    assert "no kernel" in str(failure("Planted", VECTOR))
+    kernel(refuse, dtypes=["int32"])
+    assert "does not take (float32)" in str(failure("Planted", VECTOR, examples=10))
+    assert "never good enough" in str(failure("Planted", "int32[N]", examples=10))
+    assert "empty results" in str(failure("Planted", "int32[N, 0]", examples=10))
+
+
+def test_data_that_only_some_kernels_refuse_is_a_failure():
+    def root(xp, op, x, *, stream):
+        stream.fail_if(x < 0, "x must not be negative")
+        return xp.sqrt(x)
+
+    declare()
+    kernel(root)
+    assert check_op("Planted", VECTOR, examples=30).examples
+    kernel(lambda xp, op, x: xp.sqrt(x), "careless")
+    assert "refuses data that" in str(failure("Planted", VECTOR))
+    assert quickly("Planted", "float32[N] in 0..9").examples
+
+
+def test_a_random_operator_need_not_repeat_itself():
+    declare(dtype="bool", foldable=False)
+    kernel(lambda xp, op, x: np.random.default_rng().random(x.shape) < 0.5)
+    assert check_op("Planted", MATRIX, examples=20).examples
+
+
+def test_a_seed_decides_the_examples():
+    seen = []
+    declare()
+    kernel(lambda xp, op, x: seen.append(x.tobytes()) or x)
+
+    def drawn(seed):
+        seen.clear()
+        check_op("Planted", MATRIX, examples=20, seed=seed)
+        return list(seen)
+
+    assert drawn(0) == drawn(0) != drawn(1)
+
+
+@pytest.mark.slow
+def test_it_loads_on_first_use_and_leaves_no_files(tmp_path):
+    code = f"""{TOP_GAP}
+import sys, opgraph.testing.pytest_plugin
+assert "hypothesis" not in sys.modules
+og.testing.check_op("TopGap", examples=20)
+try:
+    og.testing.check_op("TopGap", "float32[N]", reference=lambda x: x[:9].max() * (len(x) < 9))
+except AssertionError:
+    print("caught")
+"""
+    assert subprocess.check_output([sys.executable, "-W", "error", "-c", code], cwd=tmp_path, text=True) == "caught\n"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def command(tmp_path, capsys, monkeypatch):
+    def run(*flags, source=TOP_GAP):
+        (tmp_path / "my_gaps.py").write_text(source)
+        monkeypatch.delitem(sys.modules, "my_gaps", raising=False)
+        with og.registry.scope():
+            status = main(["check", str(tmp_path / "my_gaps.py"), "--examples", "10", *flags])
+        sys.modules.pop("my_gaps", None)
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_command_finds_specs_beside_the_module(command, tmp_path):
+    status, output = command("--input", MATRIX, "--attr", "axis=0")
+    assert status == 0 and output.startswith("ok   TopGap: ") and output.endswith("1 passed, 0 failed\n")
+    (tmp_path / "specs").mkdir()
+    (tmp_path / "specs" / "TopGap.toml").write_text(TOP_GAP_SPEC.replace("= 3", "= 6"))
+    status, output = command()
+    assert status == 1 and "FAIL TopGap" in output and "3.0 instead of 6.0" in output
+
+
+def test_the_command_checks_kernels_added_to_a_built_in(command):
+    source = TOP_GAP + "og.register_kernel('Neg', name='mine')(lambda xp, op, x: x)"
+    status, output = command(source=source)
+    assert status == 1 and "FAIL Neg" in output and "'mine'" in output and output.endswith("1 passed, 1 failed\n")
+    assert command("--op", "TopGap", source=source)[0] == 0
+    assert "pick one of Neg, TopGap" in command("--input", MATRIX, source=source)[1]
+    assert command(source="")[0] == 1

@@ -101,3 +101,19 @@ def test_the_ops_command(capsys):
         "error: unknown operator 'maxpol'; did you mean 'MaxPool'?",
         "error: nowhere: no such file or folder",
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("sizes = [{ N = 700 }]", "with float32[700]"),
+        ("sizes = [{ M = 1 }]", "must give N"),
+        ("sizes = { N = 1 }", "sizes must be a list of tables"),
+        ("gradient = true", "Halve has no gradient"),
+    ],
+)
+def test_a_case_may_list_sizes_and_ask_for_the_gradient(spec, line, message):
+    capped = "min((N + 1)//2, 300)"
+    text = SPEC.replace('(N + 1)//2]"]', f'{capped}]"]\n{line}')
+    status, output = spec(text, size="og.dims.minimum((x.shape[0] + 1) // 2, 300)")
+    assert status == 1 and message in output

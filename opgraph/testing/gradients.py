@@ -49,7 +49,8 @@ def gradient_fault(
                 if result[f"d/{name}"].shape != x.shape:
                     return f"the gradient for {name} has the shape {result[f'd/{name}'].shape}, not {x.shape}"
                 said = float(result[f"d/{name}"].flat[index])
-                if not (low <= said <= high or np.isnan(low) or (not np.isfinite(said) and probe.is_singular)):
+                is_right = low <= said <= high or np.isnan(low) or (not np.isfinite(said) and probe.is_singular)
+                if not is_right and probe.confirms(name, index, low, high, said):
                     place = ", ".join(map(str, np.unravel_index(index, x.shape)))
                     found = f"finite differences give {(low + high) / 2:.6g}"
                     return f"the gradient for {name}[{place}] is {said:.6g} on {device}, but {found}"
@@ -78,15 +79,20 @@ class _Probe:
             terms.append(g.apply("Cast", g.apply("ReduceSum", weighted, keepdims=False), to=dtype))
         self.total = functools.reduce(operator.add, terms)
 
-    def slopes(self, name: str, index: int) -> tuple[float, float]:
+    def confirms(self, name: str, index: int, low: float, high: float, said: float) -> bool:
+        """Whether a shorter step also rules out what was said, and finds the same slope. At a jump, it does not."""
+        closer_low, closer_high = self.slopes(name, index, 0.25)
+        return closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high
+
+    def slopes(self, name: str, index: int, reach: float = 1) -> tuple[float, float]:
         """Bounds for the derivative. At a kink, anything between the two sides is right. NaN if there is none."""
-        sides, noise = zip(*(self._slope(name, index, direction) for direction in (-1, 1)))
+        sides, noise = zip(*(self._slope(name, index, direction) for direction in (-reach, reach)))
         if not np.isfinite(sides).all():
             return np.nan, np.nan
         slack = self._tolerance * max(min(map(abs, sides)), 1) + max(noise)
         return min(sides) - slack, max(sides) + slack
 
-    def _slope(self, name: str, index: int, direction: int) -> tuple[float, float]:
+    def _slope(self, name: str, index: int, direction: float) -> tuple[float, float]:
         """A one-sided difference quotient, and how much of it may be rounding."""
         x = self.feeds[name].copy()
         before = float(x.flat[index])

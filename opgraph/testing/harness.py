@@ -68,9 +68,9 @@ class Harness:
         self._record = registry.lookup(case.op)
         self._candidates: list[_Candidate] = []
         self.declined: NoKernelError | None = None
-        for graph in graphs:
+        for graph in reversed(graphs):  # on constants, inference may have computed the result with another kernel
             for device, name in kernels:
-                label = f"the kernel {name!r} on {device}" + ", with values fed," * (graph is not graphs[0])
+                label = f"the kernel {name!r} on {device}" + ", given constants," * (graph is not graphs[-1])
                 try:
                     probe = Probe(graph, case.op, device, name)
                 except NoKernelError as error:

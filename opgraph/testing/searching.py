@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import attrs
 import hypothesis
@@ -42,6 +42,14 @@ class Failure:
         return sum(feed.size + sum(feed.shape) for feed in self.example.feeds.values())
 
 
+def _choose(draw: strategies.DrawFn, limit: int) -> int:
+    """By tossing coins. Into integers, Hypothesis mixes the constants of whichever modules are loaded, so that a
+    seed would give other examples in another process; and it keeps a list of those on disk."""
+    count = (limit - 1).bit_length()
+    count += 2 * (limit != 1 << count)  # so that the choices are about as likely
+    return sum(draw(strategies.booleans()) << place for place in reversed(range(count))) * limit >> count
+
+
 class Search:
     """`check` raises a Fault for an example that fails."""
 
@@ -71,15 +79,9 @@ class Search:
                 bound = sum(recipe.extras)
 
     def _draw(self, count: int, gentle: bool) -> None:
-        # Only coins are tossed. Hypothesis would mix into integers the constants of whichever modules are loaded,
-        # so that one seed gave other examples in another process, and it would keep a list of them on disk.
         @strategies.composite
-        def recipes(draw: Any) -> Recipe:
-            def choose(limit: int) -> int:
-                bits = [draw(strategies.booleans()) for _ in range((limit - 1).bit_length())]
-                return sum(bit << place for place, bit in enumerate(reversed(bits))) * limit >> len(bits)
-
-            return draw_recipe(self._templates, choose, gentle)
+        def recipes(draw: strategies.DrawFn) -> Recipe:
+            return draw_recipe(self._templates, functools.partial(_choose, draw), gentle)
 
         settings = hypothesis.settings(
             hypothesis.settings.get_profile("default"),

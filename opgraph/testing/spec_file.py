@@ -22,7 +22,7 @@ from opgraph.errors import GraphError, OpGraphError, SpecError, suggest
 from opgraph.ir import Element
 from opgraph.ir.types import split_type
 
-_TENSOR = re.compile(r"(?P<type>[^\]]*\])\s*(?:=(?P<values>.*)|in\b(?P<low>.*?)\.\.(?P<high>.*))?", re.DOTALL)
+_TENSOR = re.compile(r"(?P<type>[^\]]*\])\s*(?:in\b(?P<low>[^=]*?)\.\.(?P<high>[^=]*))?(?:=(?P<values>.*))?", re.DOTALL)
 _WORDS = {"nan": math.nan, "inf": math.inf, "true": True, "false": False, "True": True, "False": False}
 _CASE_KEYS: dict[str, type] = {
     "name": str,
@@ -41,7 +41,7 @@ _KINDS: dict[type, str] = {str: "a string", list: "a list of strings", dict: "a 
 
 @attrs.frozen(eq=False)
 class TensorSpec:
-    """A type such as `float32[N, 3]`, then perhaps its values, `= [...]`, or a range for them, `in 0..N`."""
+    """A type such as `float32[N, 3]`, then perhaps a range for its values, `in 0..N`, and the values, `= [...]`."""
 
     text: str
     dtype: DType
@@ -187,14 +187,14 @@ def read_tensor(text: str) -> TensorSpec:
     dtype, sizes = split_type(match["type"] if match else text)
     assert match is not None  # or split_type would have refused it
     shape = None if sizes is None else tuple(size if size is None else dims.parse_size(size) for size in sizes)
+    span = None if match["low"] is None else (dims.parse_size(match["low"]), dims.parse_size(match["high"]))
     if match["values"] is None:
-        span = None if match["low"] is None else (dims.parse_size(match["low"]), dims.parse_size(match["high"]))
         return TensorSpec(text, dtype, shape, span=span)
     try:
         values = tuple(_read_values(ast.parse(match["values"].strip(), mode="eval").body))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise SpecError(f"cannot read the values of {text!r}: write them as in [1, 2.5, nan, N]") from None
-    spec = TensorSpec(text, dtype, shape, values)
+    spec = TensorSpec(text, dtype, shape, values, span)
     try:
         spec.array(dims.Binding(dict.fromkeys(dims.symbols_of(*values), 1)))
     except (ValueError, OverflowError, ZeroDivisionError, GraphError):

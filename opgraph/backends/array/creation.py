@@ -5,7 +5,7 @@ from __future__ import annotations
 from opgraph import ops
 from opgraph.backends.array.common import array_kernel
 from opgraph.backends.device import Array, ArrayModule, HostArray
-from opgraph.dtypes import HALVES, INT64
+from opgraph.dtypes import FLOAT64, FLOATS, HALVES, INT64
 
 
 @array_kernel("ConstantOfShape")
@@ -32,7 +32,8 @@ def diagonal_numbers(xp: ArrayModule, x: Array) -> Array:
 @array_kernel("OneHot")
 def one_hot(xp: ArrayModule, op: ops.OneHot, indices: Array, depth: HostArray, values: Array) -> Array:
     length, axis = int(depth.item()), op.axis % (indices.ndim + 1)
-    chosen = xp.expand_dims(indices.astype(INT64, copy=False), axis)
+    beyond_int64 = indices.dtype in FLOATS or indices.dtype == "uint64"  # a cast could bring those into range
+    chosen = xp.expand_dims(xp.trunc(indices.astype(FLOAT64)) if beyond_int64 else indices.astype(INT64), axis)
     places = xp.arange(length).reshape((length,) + (1,) * (indices.ndim - axis))
     off_and_on = values.reshape(2)
     return xp.where(xp.where(chosen < 0, chosen + length, chosen) == places, off_and_on[1:], off_and_on[:1])
