@@ -14,7 +14,8 @@ from opgraph.infer import Context, Operand, register_op
 from opgraph.infer.rules import match, match_axes, require_rank, require_shape, sizes_from_vector
 from opgraph.infer.windows import OnnxWindowed, Window, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, recast, sum_over
+from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, recast, reshape_like, sum_over, where
+from opgraph.ops.interpolation import Reading, Taps, near, reshaped
 
 __all__ = ["Col2Im", "Conv", "ConvGradFilter", "ConvGradInput", "ConvTranspose", "DeformConv", "MaxUnpool"]
 
@@ -97,6 +98,45 @@ class DeformConv(Convolution):
         require_shape(ctx, offset, (batch, taps * len(counts), *counts))
         require_shape(ctx, mask, (batch, taps, *counts))
         return (batch, filters, *counts)
+
+    @at_full_precision
+    def grad(
+        self, g: Graph, dy: Value, y: Value, x: Value, w: Value, offset: Value, bias: Value | None, mask: Value | None
+    ) -> _Gradients:
+        (batch, filters, *counts), parts, groups = dy.shape, self.offset_group, self.group
+        images, channels = batch * parts, w.shape[1] * groups // parts  # each offset group is an image of its own
+        taps, cells = dims.product(w.shape[2:]), dims.product(counts)
+        reading = self._reading(reshaped(x, images, channels, *x.shape[2:]), offset, w.shape[2:], counts)
+        samples = reading.values()  # [images, taps, cells, channels]
+        scale = 1 if mask is None else reshaped(mask, images, taps, cells, 1)
+        depth, dbias = w.shape[1] * taps, None if bias is None else _channel_sums(dy)
+
+        dy = reshaped(dy, batch, groups, filters // groups, cells)
+        columns = reshaped(apply("Transpose", samples * scale, perm=[0, 3, 1, 2]), batch, groups, depth, cells)
+        dw = sum_over(dy @ apply("Transpose", columns, perm=[0, 1, 3, 2]), [0])
+        dcolumns = apply("Transpose", reshaped(w, groups, filters // groups, depth), perm=[0, 2, 1]) @ dy
+        dscaled = apply("Transpose", reshaped(dcolumns, images, channels, taps, cells), perm=[0, 2, 3, 1])
+        dsamples = dscaled * scale
+        doffset = apply("Concat", *reading.position_gradients(dsamples), axis=2)
+        dmask = None if mask is None else reshape_like(sum_over(dscaled * samples, [3]), mask)
+        return *map(reshape_like, (reading.image_gradient(dsamples), dw, doffset), (x, w, offset)), dbias, dmask
+
+    def _reading(self, x: Value, offset: Value, kernel: Shape, counts: Sequence[Size]) -> Reading:
+        g, images, reads = x.graph, x.shape[0], []
+        offset = reshaped(offset, images, dims.product(kernel), len(kernel), dims.product(counts))
+
+        def coordinate(shape: Sequence[Size], axis: int) -> Value:
+            """Of each cell of a block, in row-major order."""
+            cells: Value = g.apply("Range", 0, dims.product(shape), 1)
+            return cells / dims.product(shape[axis + 1 :]) % shape[axis]
+
+        for axis, window in enumerate(self.windows(x.shape[2:], kernel)):
+            taps = apply("Unsqueeze", coordinate(kernel, axis) * window.dilation - window.before, [1])
+            position = cast_like(taps + coordinate(counts, axis) * window.stride, x) + apply(
+                "Gather", offset, axis, axis=2
+            )
+            reads.append(Taps.linear(near(position, window.length)))
+        return Reading(x, apply("Unsqueeze", g.apply("Range", 0, images, 1), [1, 2]), reads)
 
 
 @register_op("ConvTranspose")
@@ -231,6 +271,20 @@ class Col2Im(OnnxWindowed):
         match(ctx, x.shape[2], blocks, f"x[2] is {x.shape[2]}, but the image has {blocks} blocks")
         return (x.shape[0], x.shape[1] // cells, *image)
 
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, image_shape: Value, block_shape: Value) -> Value:
+        """Gathers each block from the padded image, one axis at a time."""
+        rank = len(dy.shape) - 2
+        pads = self.per_axis("pads", 2 * rank, 0)
+        strides, dilations = self.per_axis("strides", rank, 1), self.per_axis("dilations", rank, 1)
+        blocks = apply("Pad", dy, [0, 0, *pads[:rank], 0, 0, *pads[rank:]])
+        for axis in reversed(range(rank)):
+            reach = (apply("Gather", block_shape, axis) - 1) * dilations[axis]
+            taps = apply("Unsqueeze", apply("Range", 0, reach + 1, dilations[axis]), [1])
+            starts = apply("Range", 0, g.constant(blocks.shape[2 + axis]) - reach, strides[axis])
+            blocks = apply("Gather", blocks, taps + starts, axis=2 + axis)
+        taps_first = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2)]
+        return reshape_like(apply("Transpose", blocks, perm=taps_first), x)
+
 
 @register_op("MaxUnpool")
 class MaxUnpool(OnnxWindowed):
@@ -258,3 +312,13 @@ class MaxUnpool(OnnxWindowed):
         strides, pads = self.per_axis("strides", rank, 1), self.per_axis("pads", 2 * rank, 0)
         axes = zip(x.shape[2:], strides, self.kernel_shape, pads, pads[rank:])
         return (*x.shape[:2], *((count - 1) * stride + size - a - b for count, stride, size, a, b in axes))
+
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, indices: Value, output_shape: Value | None) -> Value:
+        """Of equal indices the last wins, and only it gets a gradient."""
+        places = apply("Flatten", indices, axis=0)
+        turns = apply("CumSum", full_like(places, 1), 1)
+        dy = apply("Flatten", dy, axis=0)
+        nobody = apply("Expand", g.constant(0), apply("Shape", dy))
+        winners = apply("ScatterElements", nobody, places, turns, axis=1, reduction="max")
+        has_won = apply("GatherElements", winners, places, axis=1) == turns
+        return reshape_like(where(has_won, apply("GatherElements", dy, places, axis=1)), x)

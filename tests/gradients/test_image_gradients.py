@@ -74,7 +74,55 @@ RESIZING = [
     case("Resize", SIGNAL, np.float32([2, 3]), None, [4], axes=[2], **CROP),
     case("Resize", SIGNAL, None, None, [0], axes=[2]),
 ]
-CASES = CONVOLUTION + POOLING + RESIZING
+OFFSETS = "float32[N, 16, H - 1, W - 1]"
+SAMPLING = [
+    *(
+        case("GridSample", X, "float32[N, 3, C, 2]", mode=mode, padding_mode=padding, align_corners=corners)
+        for mode, corners in (("linear", False), ("linear", True), ("cubic", False), ("nearest", True))
+        for padding in ("zeros", "border", "reflection")
+    ),
+    case("GridSample", SIGNAL, "float32[N, H, 1]", mode="cubic", padding_mode="reflection", align_corners=True),
+    case("GridSample", VOLUME, "float32[N, 2, 1, C, 3]"),
+    case("AffineGrid", "float32[2, 2, 3]", [2, 1, 3, 4]),
+    case("AffineGrid", "float32[1, 3, 4]", [1, 1, 2, 1, 3], align_corners=True),
+    case(
+        "DeformConv",
+        X,
+        "float32[4, 1, 2, 2]",
+        OFFSETS,
+        "float32[4]",
+        "float32[N, 8, H - 1, W - 1]",
+        group=2,
+        offset_group=2,
+    ),
+    case(
+        "DeformConv",
+        "float32[N, 2, W]",
+        "float32[1, 2, 2]",
+        "float32[N, 2, W//2]",
+        strides=[2],
+        dilations=[2],
+        pads=[1, 0],
+    ),
+    case("Col2Im", "float32[N, 12, 6]", [5, 4], [2, 3], strides=[2, 1], dilations=[2, 1], pads=[1, 0, 1, 0]),
+    case("MaxUnpool", "float32[1, 1, 4]", [[[1, 6, 1, 4]]], kernel_shape=[2], strides=[2]),
+    case(
+        "MaxRoiPool",
+        "float32[2, C, H, W]",
+        np.float32([[1, 0, 1, 4, 3], [0, 3, 2, 12, 4], [1, 0, 0, 0, 0]]),
+        pooled_shape=(2, 3),
+    ),
+]
+REGIONS = [
+    case("RoiAlign", "float32[2, C, H, W]", "float32[3, 4]", [1, 0, 1], output_height=2, spatial_scale=4.0, **more)
+    for more in (
+        {"sampling_ratio": 2},
+        {"sampling_ratio": 2, "mode": "max"},
+        {"output_width": 2, "coordinate_transformation_mode": "output_half_pixel"},
+    )
+]
+CASES = CONVOLUTION + POOLING + RESIZING + SAMPLING + REGIONS
+NEED_RANKS = {"AffineGrid", "Col2Im", "DeformConv", "GridSample"}
 
 
 def build(op, inputs, attributes, *, ranks=True, dtype="float32"):
@@ -83,16 +131,19 @@ def build(op, inputs, attributes, *, ranks=True, dtype="float32"):
     for index, x in enumerate(inputs):
         if isinstance(x, str):
             shape = declared.input(f"x{index}", x).shape
-            x = g.input(f"x{index}", dtype, shape if ranks else None)
+            x = g.input(f"x{index}", dtype, shape if ranks or op in NEED_RANKS else None)
+        elif op == "MaxRoiPool":
+            x = x.astype(dtype)
         elif x is not None and not ranks:
-            x = g.input(f"c{index}", np.asarray(x).dtype, None, default=np.asarray(x))
+            x = np.asarray(x)
+            x = g.input(f"c{index}", x.dtype, x.shape if op in NEED_RANKS else None, default=x)
         operands.append(x)
     y = g.apply(op, *operands, **attributes)
     g.output(y=y[0] if isinstance(y, tuple) else y)
 
     def feeds(sizes):
         random = np.random.default_rng(0)
-        shapes = {name: [sizes.get(str(size), size) for size in x.shape] for name, x in declared.inputs.items()}
+        shapes = {name: og.dims.Binding(sizes).shape(x.shape) for name, x in declared.inputs.items()}
         return {name: random.uniform(-1.3, 1.3, shape).astype(dtype) for name, shape in shapes.items()}
 
     return g, feeds
@@ -124,7 +175,7 @@ def test_at_other_sizes_and_unknown_rank_on_both_devices(op, inputs, attributes)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "inputs", "attributes"), CASES)
+@pytest.mark.parametrize(("op", "inputs", "attributes"), CASES[: -len(REGIONS)])
 def test_second_derivatives(op, inputs, attributes):
     g, feeds = build(op, inputs, attributes)
     assert gradient_fault(squared_gradient(g, list(g.inputs)), feeds(SIZES[0]), probes=6) is None

@@ -46,7 +46,7 @@ class Images:
         # One more cell on each axis holds the zeros. A weight of 0 would not do: it turns an infinity into NaN.
         cells = xp.zeros((x.shape[0], *(length + 1 for length in self.lengths), x.shape[1]), dtype)
         cells[(slice(None), *map(slice, self.lengths))] = xp.moveaxis(x, 1, -1)
-        self._rows = cells.reshape(math.prod(cells.shape[:-1]), x.shape[1])
+        self._cells, self._rows = cells, cells.reshape(math.prod(cells.shape[:-1]), x.shape[1])
 
     def read(self, image: Array, positions: Sequence[Array]) -> Array:
         """The cells at whole positions, one array for each axis, which broadcast with the images' numbers."""
@@ -64,11 +64,25 @@ class Images:
     def blend(self, image: Array, taps: Sequence[Sequence[Tap]]) -> Array:
         return functools.reduce(operator.iadd, self.terms(image, taps))
 
+    def add(self, image: Array, positions: Sequence[Array], values: Array) -> None:
+        """The adjoint of `read`. What falls outside spoils the zeros, so only `planes` may follow."""
+        rows = self._row(image, [self._index(position, axis) for axis, position in enumerate(positions)])
+        channels = self._rows.shape[1]
+        places = rows[..., None] * channels + self.xp.arange(channels)  # `at` is much quicker along one axis
+        self.xp.add.at(self._rows.reshape(-1), places.ravel(), self.xp.broadcast_to(values, places.shape).ravel())
+
+    def planes(self) -> Array:
+        """The batch as [N, C, *lengths] again."""
+        return self.xp.moveaxis(self._cells[(slice(None), *map(slice, self.lengths))], -1, 1)
+
     def _index(self, position: Array, axis: int) -> Array:
         length = self.lengths[axis]
         return self.xp.where((position >= 0) & (position < length), position, length).astype(INT64)
 
-    def _gather(self, row: Array, indices: Sequence[Array]) -> Array:
+    def _gather(self, image: Array, indices: Sequence[Array]) -> Array:
+        return self.xp.take(self._rows, self._row(image, indices), axis=0)
+
+    def _row(self, row: Array, indices: Sequence[Array]) -> Array:
         for length, index in zip(self.lengths, indices):
             row = row * (length + 1) + index
-        return self.xp.take(self._rows, row, axis=0)
+        return row

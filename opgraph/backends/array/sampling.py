@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,7 @@ from opgraph.backends.array.tiling import tiles
 from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
 from opgraph.dtypes import INT64
 from opgraph.errors import KernelError
+from opgraph.ops.sampling import RoiAligning, RoiMaximum
 
 _MOST_SAMPLES = 2**22  # in one bin of a region
 
@@ -66,29 +68,53 @@ def affine_grid(xp: ArrayModule, op: ops.AffineGrid, theta: Array, size: HostArr
     return grid
 
 
+class _Samples:
+    """Where RoiAlign samples its regions."""
+
+    def __init__(self, xp: ArrayModule, op: RoiAligning, x: Array, rois: Array) -> None:
+        self._xp, self._op, self._lengths, self.bins = xp, op, x.shape[2:], (op.output_height, op.output_width)
+        shifted = op.coordinate_transformation_mode == "half_pixel"
+        corners = rois * op.spatial_scale - 0.5 * shifted
+        self._starts = [corners[:, 1], corners[:, 0]]
+        self._extents = [corners[:, 3] - corners[:, 1], corners[:, 2] - corners[:, 0]]
+        self._least = -math.inf if shifted else 1
+        self._steps = [xp.maximum(extent, self._least) / count for extent, count in zip(self._extents, self.bins)]
+        self.shape = (len(rois), *self.bins, x.shape[1])
+
+    def tiles(self) -> Iterator[tuple[Array, list[slice], list[int]]]:
+        xp, ratio = self._xp, self._op.sampling_ratio
+        return _region_tiles(xp, self.shape, (ratio, ratio) if ratio else xp.ceil(xp.stack(self._steps, axis=1)))
+
+    def taps(self, axis: int, regions: Array, box: slice, samples: int) -> list[Tap]:
+        xp, length, position = self._xp, self._lengths[axis], self._positions(axis, regions, box, samples)
+        near = (position >= -1) & (position <= length)  # within a cell of the image, its edge is read
+        return linear_taps(xp, xp.where(near, xp.clip(position, 0, length - 1), -2))
+
+    def slopes(self, axis: int, regions: Array, box: slice, samples: int) -> tuple[Array, Array]:
+        """How far each sample moves with its region's start, and with its end. Along the edge it does not."""
+        xp, position = self._xp, self._positions(axis, regions, box, samples)
+        inside = ((position > 0) & (position < self._lengths[axis] - 1)).astype(position.dtype) * self._op.spatial_scale
+        bins, within = (xp.arange(count, dtype=position.dtype) for count in (self.bins[axis], samples))
+        share = (bins[box] + (within[:, None, None] + 0.5) / samples) / self.bins[axis]
+        share = _spread(share * (self._extents[axis][regions][:, None] >= self._least), axis)
+        return inside * (1 - share), inside * share
+
+    def _positions(self, axis: int, regions: Array, box: slice, samples: int) -> Array:
+        xp, step = self._xp, self._steps[axis][regions][:, None]
+        edges = self._starts[axis][regions][:, None] + xp.arange(self.bins[axis], dtype=step.dtype)[box] * step
+        return _spread(edges + (xp.arange(samples, dtype=step.dtype)[:, None, None] + 0.5) * step / samples, axis)
+
+
 @array_kernel("RoiAlign")
 @in_float32
 def roi_align(
     xp: ArrayModule, op: ops.RoiAlign, x: Array, rois: Array, batch_indices: Array, *, stream: Stream
 ) -> Array:
-    bins, shifted = (op.output_height, op.output_width), op.coordinate_transformation_mode == "half_pixel"
     images, numbers = Images(xp, x, x.dtype), _image_numbers(xp, stream, batch_indices, len(x))
-    corners = rois * op.spatial_scale - 0.5 * shifted
-    starts = [corners[:, 1], corners[:, 0]]
-    extents = [corners[:, 3] - starts[0], corners[:, 2] - starts[1]]
-    steps = [(extent if shifted else xp.maximum(extent, 1)) / count for extent, count in zip(extents, bins)]
-
-    def taps(axis: int, regions: Array, box: slice, samples: int) -> list[Tap]:
-        length, step = x.shape[2 + axis], steps[axis][regions][:, None]
-        edges = starts[axis][regions][:, None] + xp.arange(bins[axis], dtype=x.dtype)[box] * step
-        position = _spread(edges + (xp.arange(samples, dtype=x.dtype)[:, None, None] + 0.5) * step / samples, axis)
-        near = (position >= -1) & (position <= length)  # within a cell of the image, its edge is read
-        return linear_taps(xp, xp.where(near, xp.clip(position, 0, length - 1), -2))
-
-    y = xp.zeros((len(rois), *bins, x.shape[1]), x.dtype)
-    counts = (op.sampling_ratio,) * 2 if op.sampling_ratio else xp.ceil(xp.stack(steps, axis=1))
-    for regions, boxes, samples in _region_tiles(xp, y.shape, counts):
-        reads = [taps(axis, regions, boxes[axis], samples[axis]) for axis in range(2)]
+    samples = _Samples(xp, op, x, rois)
+    y = xp.zeros(samples.shape, x.dtype)
+    for regions, boxes, counts in samples.tiles():
+        reads = [samples.taps(axis, regions, boxes[axis], counts[axis]) for axis in range(2)]
         terms = images.terms(numbers[regions][:, None, None], reads)
         if op.mode == "avg":
             y[regions, *boxes] = functools.reduce(xp.add, terms).mean(axis=(0, 1))
@@ -97,10 +123,63 @@ def roi_align(
     return xp.moveaxis(y, -1, 1)
 
 
+@array_kernel("RoiAlignGrad")
+@in_float32
+def roi_align_grad(
+    xp: ArrayModule, op: ops.RoiAlignGrad, x: Array, rois: Array, batch_indices: Array, dy: Array, *, stream: Stream
+) -> Array:
+    images, numbers = Images(xp, x, x.dtype), _image_numbers(xp, stream, batch_indices, len(x))
+    samples, dy = _Samples(xp, op, x, rois), xp.moveaxis(dy, 1, -1)
+    dx, drois = Images(xp, xp.zeros_like(x), x.dtype), xp.zeros_like(rois)
+    for regions, boxes, counts in samples.tiles():
+        places = [(axis, regions, boxes[axis], counts[axis]) for axis in range(2)]
+        image, reads = numbers[regions][:, None, None], [samples.taps(*place) for place in places]
+        if op.mode == "avg":
+            dterms = [dy[regions, *boxes] / math.prod(counts)] * 4
+        else:
+            terms = xp.stack(list(images.terms(image, reads)))
+            winner = terms.reshape(-1, *terms.shape[3:]).argmax(axis=0)
+            turns = xp.arange(4 * math.prod(counts)).reshape(4, *counts, 1, 1, 1, 1)
+            dterms = xp.where(turns == winner, dy[regions, *boxes], 0)
+        for corner, dterm in zip(itertools.product((0, 1), repeat=2), dterms):
+            cells, weights = zip(*(taps[side] for taps, side in zip(reads, corner)))
+            if op.wrt == "x":
+                dx.add(image, cells, dterm * (weights[0] * weights[1])[..., None])
+                continue
+            pull = (dterm * images.read(image, cells)).sum(axis=-1)
+            for axis, side in enumerate(corner):
+                dposition = pull * weights[1 - axis] * (2 * side - 1)
+                for column, slope in zip((1 - axis, 3 - axis), samples.slopes(*places[axis])):
+                    drois[:, column][regions] += (dposition * slope).sum(axis=(0, 1, 3, 4))
+    return dx.planes() if op.wrt == "x" else drois
+
+
 @array_kernel("MaxRoiPool")
 @in_float32
 def max_roi_pool(xp: ArrayModule, op: ops.MaxRoiPool, x: Array, rois: Array, *, stream: Stream) -> Array:
-    images, numbers = Images(xp, x, x.dtype), _image_numbers(xp, stream, rois[:, 0], len(x))
+    images, y = Images(xp, x, x.dtype), xp.zeros((len(rois), *op.pooled_shape, x.shape[1]), x.dtype)
+    for tile, image, cells in _bin_cells(xp, op, x, rois, stream):
+        y[tile] = images.read(image, cells).max(axis=(0, 1))
+    return xp.moveaxis(y, -1, 1)
+
+
+@array_kernel("MaxRoiPoolArgmax")
+@in_float32
+def max_roi_pool_argmax(xp: ArrayModule, op: ops.MaxRoiPoolArgmax, x: Array, rois: Array, *, stream: Stream) -> Array:
+    images, y = Images(xp, x, x.dtype), xp.zeros((len(rois), *op.pooled_shape, x.shape[1]), INT64)
+    counted = Images(xp, xp.arange(1, x.size + 1).reshape(x.shape), INT64)  # from 1, since 0 is outside
+    for tile, image, cells in _bin_cells(xp, op, x, rois, stream):
+        values, positions = (source.read(image, cells) for source in (images, counted))
+        winner = values.reshape(-1, *values.shape[2:]).argmax(axis=0)
+        y[tile] = xp.take_along_axis(positions.reshape(-1, *winner.shape), winner[None], axis=0)[0]
+    return xp.moveaxis(y - 1, -1, 1)
+
+
+def _bin_cells(
+    xp: ArrayModule, op: RoiMaximum, x: Array, rois: Array, stream: Stream
+) -> Iterator[tuple[tuple[Array, ...], Array, list[Array]]]:
+    """For each tile of [regions, bins, bins]: its index, its images, and the cells of its bins on each axis."""
+    numbers = _image_numbers(xp, stream, rois[:, 0], len(x))
     scaled = rois[:, 1:] * op.spatial_scale
     corners = xp.trunc(scaled + xp.copysign(0.5, scaled))
     firsts, stops = [], []
@@ -116,12 +195,10 @@ def max_roi_pool(xp: ArrayModule, op: ops.MaxRoiPool, x: Array, rois: Array, *, 
         cell = xp.minimum(first + xp.arange(samples, dtype=x.dtype)[:, None, None], stop - 1)
         return _spread(xp.where(first < stop, cell, -1), axis)
 
-    y = xp.zeros((len(rois), *op.pooled_shape, x.shape[1]), x.dtype)
     counts = xp.stack([(stop - first).max(axis=1) for first, stop in zip(firsts, stops)], axis=1)
-    for regions, boxes, samples in _region_tiles(xp, y.shape, counts):
+    for regions, boxes, samples in _region_tiles(xp, (len(rois), *op.pooled_shape, x.shape[1]), counts):
         reads = [cells(axis, regions, boxes[axis], samples[axis]) for axis in range(2)]
-        y[regions, *boxes] = images.read(numbers[regions][:, None, None], reads).max(axis=(0, 1))
-    return xp.moveaxis(y, -1, 1)
+        yield (regions, *boxes), numbers[regions][:, None, None], reads
 
 
 def _image_numbers(xp: ArrayModule, stream: Stream, numbers: Array, batch: int) -> Array:
