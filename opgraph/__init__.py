@@ -43,6 +43,8 @@ else:
         return module if name == "onnx" else getattr(module, name)
 
 
+registry.plugins.enable()  # last, since they will import this package
+
 __all__ = [
     "Context",
     "Decline",

@@ -1,5 +1,7 @@
 """Hands the lower layers what they need from later ones, and registers the built-in kernels."""
 
+import pkgutil
+
 from opgraph import ops  # noqa: F401
 from opgraph.backends import array, cpu  # noqa: F401
 from opgraph.backends.device import DEVICES
@@ -14,5 +16,6 @@ from opgraph.infer import hooks
 hooks.call = call
 hooks.evaluate = evaluate
 hooks.expand = expand_formula
+hooks.reduce = lambda op: pkgutil.resolve_name("opgraph.pickling:reduce_op")(op)  # few programs need it
 picture.render = render
 DEVICES["gpu-emulated"] = "opgraph.testing.emulator:EmulatedDevice"

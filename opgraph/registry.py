@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from opgraph.dtypes import DType
 from opgraph.errors import RegistryError, suggest
+from opgraph.plugins import Plugins
 
 __all__ = ["KernelRecord", "OpRecord", "lookup", "names", "scope"]
+
+Signatures: TypeAlias = tuple[tuple[DType, ...], ...] | None  # each has the leading inputs' dtypes. None takes any
 
 
 @attrs.frozen(eq=False)
 class KernelRecord:
     name: str
     factory: Callable[[], Any]
-    dtypes: tuple[tuple[DType, ...], ...] | None  # signatures: the dtypes of the leading inputs. None takes any
+    dtypes: Signatures
     priority: int
     origin: str  # where it was defined
+    module: str = ""
 
     @property
     def is_builtin(self) -> bool:
@@ -32,6 +39,10 @@ class KernelRecord:
             for signature in self.dtypes
         )
 
+    def gives_way_to(self, name: str, dtypes: Signatures) -> bool:
+        """Whether a kernel of that name and those dtypes would take this one's place."""
+        return self.name == name and (not self.dtypes or not dtypes or any(map(self.takes, dtypes)))
+
 
 @attrs.frozen(eq=False)
 class OpRecord:
@@ -41,62 +52,109 @@ class OpRecord:
 
 
 _records: dict[str, OpRecord] = {}
+_writing = threading.RLock()
 on_change: list[Callable[[], None]] = []  # for caches of choices made from this table
+# Of each class, even once it has left the table: a graph may still hold it, and be pickled.
+last_kernels: weakref.WeakKeyDictionary[type[Any], Mapping[str, tuple[KernelRecord, ...]]] = weakref.WeakKeyDictionary()
 
 
 def names() -> list[str]:
     """The names of all operators, sorted, less the internal ones, which start with an underscore."""
-    return sorted(name for name in _records if not name.startswith("_"))
+    return sorted(record.name for record in records() if not record.name.startswith("_"))
 
 
 def lookup(name: str) -> OpRecord:
     """An operator's inferer class and kernels."""
-    record = _records.get(name) if isinstance(name, str) else None
+    record = find(name) if isinstance(name, str) else None
     if record is None:
-        raise RegistryError(f"unknown operator {name!r}{suggest(name, names())}")
+        broken = "".join(f"\n  {failure}" for failure in plugins.failures.copy().values())
+        raise RegistryError(f"unknown operator {name!r}{suggest(name, names())}{broken}")
     return record
 
 
 def find(name: str) -> OpRecord | None:
+    if plugins.are_pending:
+        plugins.load(lacks=lambda: name not in _records)
     return _records.get(name)
+
+
+def records() -> list[OpRecord]:
+    if plugins.are_pending:
+        plugins.load()
+    return list(_records.values())
 
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
     """Forget, on leaving, every operator and kernel that was registered inside."""
-    saved = dict(_records)
+    saved = {record.name: record for record in records()}  # with the plug-ins, since a module is imported only once
     try:
         yield
     finally:
-        _records.clear()
-        _store(*saved.values())
+        with _writing:
+            for name in _records.keys() - saved.keys():
+                del _records[name]
+            _store(*(record for name, record in saved.items() if _records.get(name) is not record))
 
 
 def origin_of(definition: Any) -> str:
     """The same when a notebook cell or a module runs again, and different for any other definition."""
-    return f"{definition.__module__}.{getattr(definition, '__qualname__', type(definition).__name__)}"
+    module = "__main__" if definition.__module__ == "__mp_main__" else definition.__module__  # in a spawned child
+    return f"{module}.{getattr(definition, '__qualname__', type(definition).__name__)}"
 
 
 def add_op(name: str, inferer: type[Any]) -> None:
-    old = _records.get(name)
-    if old and origin_of(old.inferer) != origin_of(inferer):
-        raise RegistryError(f"the operator {name!r} is registered already, by {origin_of(old.inferer)}")
-    _store(OpRecord(name, inferer, old.kernels if old else {}))
+    if plugins.are_pending:
+        plugins.load()  # so that which of two gets a name does not depend on what was looked up before
+    with _writing:
+        old = _records.get(name)
+        if old and origin_of(old.inferer) != origin_of(inferer):
+            raise RegistryError(f"the operator {name!r} is registered already, by {origin_of(old.inferer)}")
+        _store(OpRecord(name, inferer, old.kernels if old else {}))
 
 
 def add_kernel(op: str, device: str, kernel: KernelRecord) -> None:
-    record = lookup(op)
-    kept = []
-    for other in record.kernels.get(device, ()):
-        if other.name != kernel.name or (other.dtypes and kernel.dtypes and not any(map(other.takes, kernel.dtypes))):
-            kept.append(other)
-        elif other.origin != kernel.origin:
-            raise RegistryError(f"{op} has a {device} kernel named {kernel.name!r} already, from {other.origin}")
-    ordered = sorted([kernel, *kept], key=lambda k: -k.priority)  # stable, so the newest of equals comes first
-    _store(attrs.evolve(record, kernels={**record.kernels, device: tuple(ordered)}))
+    found = lookup(op)
+    with _writing:
+        record, kept = _records.get(op, found), []
+        for other in record.kernels.get(device, ()):
+            if not other.gives_way_to(kernel.name, kernel.dtypes):
+                kept.append(other)
+            elif other.origin != kernel.origin:
+                raise RegistryError(f"{op} has a {device} kernel named {kernel.name!r} already, from {other.origin}")
+        ordered = sorted([kernel, *kept], key=lambda k: -k.priority)  # stable, so the newest of equals comes first
+        _store(attrs.evolve(record, kernels={**record.kernels, device: tuple(ordered)}))
 
 
-def _store(*records: OpRecord) -> None:
-    _records.update((record.name, record) for record in records)
+def drop(unwanted: Callable[[str, Any], bool]) -> None:
+    """Remove each inferer class and kernel record for which `unwanted(operator's name, it)` holds."""
+    with _writing:
+        changed = []
+        for name, record in list(_records.items()):
+            if unwanted(name, record.inferer):
+                del _records[name]
+            elif any(unwanted(name, kernel) for listed in record.kernels.values() for kernel in listed):
+                left = {kind: tuple(k for k in old if not unwanted(name, k)) for kind, old in record.kernels.items()}
+                changed.append(attrs.evolve(record, kernels={kind: kept for kind, kept in left.items() if kept}))
+        _store(*changed)
+
+
+def _drop_half_imported(package: str) -> None:
+    """Python forgets a module whose import fails. What it had registered by then goes too."""
+
+    def is_orphan(op: str, definition: Any) -> bool:
+        module = definition.module if isinstance(definition, KernelRecord) else definition.__module__
+        return module.partition(".")[0] == package and module not in sys.modules
+
+    drop(is_orphan)
+
+
+plugins = Plugins(_drop_half_imported)
+
+
+def _store(*changed: OpRecord) -> None:
+    for record in changed:
+        _records[record.name] = record
+        last_kernels[record.inferer] = record.kernels
     for callback in on_change:
         callback()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from opgraph import registry
 from opgraph.backends.function import function_factory
 from opgraph.backends.kernel import KernelMod
-from opgraph.dtypes import DType, DTypeLike, as_dtype
+from opgraph.dtypes import DTypeLike, as_dtype
 from opgraph.errors import RegistryError, suggest
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -39,7 +39,7 @@ def register_kernel(
     for kind in _several(device):
         if kind not in _KINDS:
             raise RegistryError(f"a kernel's device is 'cpu' or 'gpu', not {kind!r}{suggest(kind, _KINDS)}")
-    signatures: tuple[tuple[DType, ...], ...] | None = None
+    signatures: registry.Signatures = None
     if dtypes is not None:
         signatures = tuple(tuple(map(as_dtype, _several(entry))) for entry in _several(dtypes))
 
@@ -47,9 +47,10 @@ def register_kernel(
         if not callable(kernel) or (isinstance(kernel, type) and not issubclass(kernel, KernelMod)):
             raise RegistryError(f"a kernel is a function or a subclass of og.KernelMod, not {kernel!r}")
         label = name or getattr(kernel, "__name__", type(kernel).__name__)
+        origin = registry.origin_of(kernel)
         for record in records:
             factory = kernel if isinstance(kernel, type) else function_factory(kernel, record.inferer.signature)
-            entry = registry.KernelRecord(label, factory, signatures, priority, registry.origin_of(kernel))
+            entry = registry.KernelRecord(label, factory, signatures, priority, origin, kernel.__module__)
             for kind in _several(device):
                 registry.add_kernel(record.name, kind, entry)
         return kernel

@@ -21,7 +21,7 @@ class Twins:
     """What one draft has seen of them."""
 
     def __init__(self) -> None:
-        self._owners: dict[type[Primitive], dict[Hashable, Node]] = {}  # the nodes that made fresh sizes
+        self._owners: dict[str, dict[Hashable, Node]] = {}  # the nodes that made fresh sizes
         self._originals: dict[Tensor, Tensor] = {}
 
     def remember(self, node: Node, count: int | None) -> None:
@@ -29,7 +29,7 @@ class Twins:
         op, source = node.op, node.inputs[0] if node.inputs else None
         # A formula or a subgraph may hide a random operator.
         if node.unknowns and op.foldable and node.body is None and not op.infers_tensors:
-            self._owners.setdefault(type(op), {}).setdefault(self._key(op, node.inputs, count), node)
+            self._owners.setdefault(op.op_name, {}).setdefault(self._key(op, node.inputs, count), node)
         elif op.op_name in _IDLE_IF_SAME_TYPE and source and source.type.shape and source.type == node.outputs[0].type:
             self._originals[node.outputs[0]] = self._originals.get(source, source)
 
@@ -37,7 +37,7 @@ class Twins:
         self, op: Primitive, inputs: Sequence[Tensor | None], name: str, count: int | None, origin: str
     ) -> Node | None:
         """A new node like an earlier twin, if there is one. Either binds the sizes, so either may be pruned."""
-        owners = self._owners.get(type(op))
+        owners = self._owners.get(op.op_name)
         twin = owners and owners.get(self._key(op, inputs, count))
         if not twin or len(inputs) > len(twin.inputs):
             return None

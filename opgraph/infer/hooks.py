@@ -23,3 +23,6 @@ evaluate: Callable[
 
 # Builds an operator's formula over these inputs, for the node of this name.
 expand: Callable[[Knowledge, Primitive, Sequence[Tensor | None], str], Body]
+
+# An operator's recipe for pickle, with the user's definitions that it needs.
+reduce: Callable[[Primitive], tuple[Any, ...]]

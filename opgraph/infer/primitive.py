@@ -7,7 +7,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import attrs
 
@@ -95,7 +95,7 @@ class Primitive:
             self.__attrs_init__(**attributes)  # type: ignore[attr-defined]
         except (InferenceError, ValueError, TypeError) as error:  # from validators and __attrs_post_init__
             raise InferenceError(f"{self.op_name}: {error.args[0] if error.args else error}") from error
-        vars(self)["identity"] = (type(self), *[identity_of(getattr(self, name)) for name in converters])
+        set_identity(self)
 
     if TYPE_CHECKING:
 
@@ -112,6 +112,15 @@ class Primitive:
 
     def __hash__(self) -> int:
         return hash(self.identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return hooks.reduce(self)
+
+    def __copy__(self) -> Self:
+        return self  # it is frozen
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"{self.op_name}({', '.join(self.format_attributes())})"
@@ -131,9 +140,13 @@ def defines(op: Primitive | type[Primitive], method: str) -> bool:
     return getattr(op if isinstance(op, type) else type(op), method) is not getattr(Primitive, method)
 
 
-@functools.lru_cache(maxsize=1024)
-def _attributes_of(cls: type[Any]) -> tuple[dict[str, Converter], list[str]]:
-    """Each attribute's converter, and the names of those with no default."""
+def set_identity(op: Primitive) -> None:
+    converters, _ = _attributes_of(cast(Any, type(op)))
+    vars(op)["identity"] = (type(op), *[identity_of(getattr(op, name)) for name in converters])
+
+
+def resolve_annotations(cls: type[Any]) -> dict[str, Any]:
+    """Each attribute's type. The class keeps them, since it may be pickled away from the module that they refer to."""
 
     def annotation(field: attrs.Attribute[Any]) -> Any:
         if not isinstance(field.type, str):
@@ -145,9 +158,17 @@ def _attributes_of(cls: type[Any]) -> tuple[dict[str, Converter], list[str]]:
         except (NameError, KeyError):  # a type that is imported only for the type checker
             return Any
 
-    fields = [field for field in attrs.fields(cls) if field.init]
-    converters = {field.name: converter_for(Any if field.converter else annotation(field)) for field in fields}
-    return converters, [field.name for field in fields if field.default is attrs.NOTHING]
+    if "_annotations" not in vars(cls):
+        cls._annotations = {f.name: Any if f.converter else annotation(f) for f in attrs.fields(cls) if f.init}
+    annotations: dict[str, Any] = cls._annotations
+    return annotations
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_of(cls: type[Any]) -> tuple[dict[str, Converter], list[str]]:
+    """Each attribute's converter, and the names of those with no default."""
+    converters = {name: converter_for(annotation) for name, annotation in resolve_annotations(cls).items()}
+    return converters, [field.name for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
 
 
 _Inferer = TypeVar("_Inferer", bound=type[Primitive])

@@ -105,6 +105,9 @@ class CudaKernel:
     def program(self) -> Program:
         return Program(translation_unit(self._source, self.name), tuple(self._instances))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "program": self.program}  # the text itself, since the files may not be there
+
     def _spell(self, arguments: TemplateArguments) -> str:
         words = [
             str(argument).lower() if isinstance(argument, int | np.integer) else _C_TYPES[dtypes.as_dtype(argument)]
@@ -148,6 +151,9 @@ class Instance:
                 launch([flags.word(value) if isinstance(value, ErrorFlag) else value for value in accepted])
 
         return launch_with_flags if any(isinstance(value, ErrorFlag) for value in accepted) else launch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled": {}}
 
     def _geometry(self, grid: Extent, block: Extent, shared_bytes: int) -> tuple[Dim3, Dim3]:
         widest = math.inf if self.kernel.grid_stride else MAX_GRID[0]
