@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, INTEGERS, DType
-from opgraph.infer import Context, DTypeAttribute, Operand, register_op
+from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, register_op
 from opgraph.ops.elementwise import Binary, Unary
 
 __all__ = ["BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"]
@@ -43,6 +43,8 @@ class BitwiseNot(Unary):
     """~x"""
 
     dtypes = {"x": INTEGERS}
+
+    grad = Primitive.grad  # none, since it gives no float
 
 
 @register_op("BitCast")

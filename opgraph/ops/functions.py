@@ -8,7 +8,7 @@ import math
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dtypes import BOOL, FLOATS, INDICES, NUMBERS, DType
-from opgraph.infer import Context, Flag, Operand, arithmetic, register_op
+from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.rules import require_scalar
 from opgraph.ir import Element, Shape
 from opgraph.ops.elementwise import Binary, Elementwise, Unary, Variadic
@@ -133,6 +133,8 @@ class Round(Unary):
 class _Test(Unary):
     def infer_type(self, ctx: Context, x: Operand) -> DType:
         return BOOL
+
+    grad = Primitive.grad  # none, since it gives no float
 
 
 @register_op("IsNaN")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, DType
-from opgraph.infer import Context, Operand, arithmetic, register_op
+from opgraph.infer import Context, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Shape
 from opgraph.ops.elementwise import Binary, Elementwise, Unary
 from opgraph.ops.gradients import (
@@ -101,6 +101,8 @@ class Not(Unary):
 
     def element(self, ctx: Context, x: Element) -> Element:
         return dims.negate(x)
+
+    grad = Primitive.grad  # none, since it gives no float
 
 
 @register_op("Where")

@@ -187,7 +187,7 @@ def test_with_less_known(op, inputs, attributes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "inputs", "attributes"), [row for row in CASES if row.values[0] != "LinearAttention"])
+@every_case
 def test_a_gradient_has_a_gradient(op, inputs, attributes):
     g, feeds = build(op, inputs, attributes)
     assert gradient_fault(derived(g), feeds, probes=8) is None
