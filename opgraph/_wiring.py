@@ -3,6 +3,7 @@
 import pkgutil
 
 from opgraph import ops  # noqa: F401
+from opgraph.autodiff import grad
 from opgraph.backends import array, cpu  # noqa: F401
 from opgraph.backends.device import DEVICES
 from opgraph.backends.evaluate import evaluate
@@ -16,6 +17,7 @@ from opgraph.infer import hooks
 hooks.call = call
 hooks.evaluate = evaluate
 hooks.expand = expand_formula
+hooks.grad = grad
 hooks.reduce = lambda op: pkgutil.resolve_name("opgraph.pickling:reduce_op")(op)  # few programs need it
 picture.render = render
 DEVICES["gpu-emulated"] = "opgraph.testing.emulator:EmulatedDevice"

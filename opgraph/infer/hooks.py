@@ -26,3 +26,6 @@ expand: Callable[[Knowledge, Primitive, Sequence[Tensor | None], str], Body]
 
 # An operator's recipe for pickle, with the user's definitions that it needs.
 reduce: Callable[[Primitive], tuple[Any, ...]]
+
+# `og.grad`, for the rules that differentiate a subgraph.
+grad: Callable[..., Any]

@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 
 from opgraph import dims
-from opgraph.builder import Graph
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size, Truth
 from opgraph.dtypes import BOOL, INT64, UNKNOWN
 from opgraph.infer import Context, Operand, Primitive, register_op
@@ -25,6 +25,7 @@ from opgraph.infer.rules import scalar_value
 from opgraph.infer.subgraphs import Scope
 from opgraph.ir import Program, Shape, Tensor, TensorType
 from opgraph.ir.elements import as_elements
+from opgraph.ops.control_gradients import through_if, through_loop, through_scan
 
 __all__ = ["If", "Loop", "Scan"]
 
@@ -106,6 +107,9 @@ class If(_ControlFlow):
             ctx.require(needed, why)
         return [scopes[0].export(tensor) for tensor in scopes[0].results]
 
+    def grad(self, g: Graph, dy: Any, y: Any, condition: Value, *values: Value) -> list[Value | None]:
+        return [None, *through_if(self, g, dy, condition, values)]
+
 
 class _Merge:
     """What holds of an If's outputs whichever branch runs."""
@@ -166,13 +170,16 @@ class Loop(_ControlFlow):
         if runs is not False and any(gate is None for gate in gates):
             runs = None
 
+        counts = any(body.inputs[0] in node.inputs for node in body.nodes)
+
         def arguments(scope: Scope, carried: list[Tensor]) -> list[Tensor]:
-            shape, last = self.declared_shapes[0], None if limit is None or ctx.known(limit <= 0) else limit - 1
+            is_bounded = counts and limit is not None and not ctx.known(limit <= 0)  # a bound says that it runs
+            shape, last = self.declared_shapes[0], limit - 1 if is_bounded else None
             iteration = Tensor("iteration", TensorType(INT64, shape), is_known=True)
             iteration.elements = as_elements([scope.inner.fresh_size(0, last)], shape)
             return [iteration, self.entering_condition(), *carried, *captured]
 
-        iterations = Iterations(ctx, body, [x.tensor for x in initial], arguments, runs, skip=1)
+        iterations = Iterations(ctx, body, [x.tensor for x in initial], arguments, runs, skip=1, counts=counts)
         goes_on = scalar_value(iterations.scope.inner, Operand("the body's condition", iterations.scope.results[0]))
         dtype = iterations.scope.results[0].type.dtype
         ctx.require(dtype in (BOOL, UNKNOWN), f"the body's first output is the condition: a bool, not {dtype}")
@@ -185,6 +192,11 @@ class Loop(_ControlFlow):
             return ctx.fresh_size(fewest, most, "it is the number of iterations") if count is None else count
 
         return iterations.carried(count) + iterations.stacked(length, [0] * len(body.outputs))
+
+    def grad(
+        self, g: Graph, dy: Any, y: Any, trip_count: Value | None, condition: Value | None, *values: Value
+    ) -> list[Value | None]:
+        return [None, None, *through_loop(self, g, dy, (trip_count, condition), values)]
 
     @property
     def declared_shapes(self) -> list[tuple[int, ...]]:
@@ -233,6 +245,9 @@ class Scan(_ControlFlow):
         return iterations.carried(length) + iterations.stacked(
             lambda: ctx.fresh_size(why="a scan input's rank is unknown") if length is None else length, output_axes
         )
+
+    def grad(self, g: Graph, dy: Any, y: Any, *values: Value) -> Sequence[Value | None]:
+        return through_scan(self, g, dy, values)
 
     def _axes(self, ctx: Context, side: str, count: int) -> Sequence[int]:
         """The axis of each scan input, or of each scan output, with their directions checked."""

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
-import attrs
-
 from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, INDICES, INT64, DType
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, full_like, known, reshape_like, where
+from opgraph.ops.gradients import apply, full_like, known, recast, reshape_like, where
 from opgraph.ops.moving import added_at, moved_back, numbered, typed_like
 
 __all__ = ["GatherElements", "GatherND", "ScatterElements", "ScatterND", "TensorScatter"]
@@ -74,7 +72,8 @@ class _Scatter(Primitive):
             return self._read(source, indices, updates)
 
         def write(reduction: str, target: Value, source: Value) -> Value:
-            return apply(self.op_name, target, indices, source, **attrs.asdict(self) | {"reduction": reduction})
+            written: Value = g.apply(recast(self, type(self), reduction=reduction), target, indices, source)
+            return written
 
         def count(own: Value, others: Value) -> Value:
             return write("add", apply("Cast", own, to=INT64), apply("Cast", others, to=INT64))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
+from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import FLOAT32, FLOATS, INT32, SIGNED, UINT8, UNSIGNED, DType, describe
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_broadcasts_to, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.convolution import Convolution
+from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, known, reshape_like, sum_over
 from opgraph.ops.linalg import product_shape
+from opgraph.ops.moving import gathered_back
+from opgraph.ops.pullback import pullback
 
 __all__ = [
     "ConvInteger",
@@ -95,6 +100,20 @@ class DequantizeLinear(Scaling):
     def infer_type(self, ctx: Context, x: Operand, scale: Operand, zero_point: Operand | None) -> DType:
         return self.chosen_dtype(ctx, scale.dtype, FLOATS)
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, scale: Value, zero_point: Value | None) -> list[Any]:
+        steps = apply(
+            "DequantizeLinear", x, full_like(scale, 1), zero_point, axis=self.axis, block_size=self.block_size
+        )
+        terms = dy * steps
+        if len(scale.shape) <= 1 and known(scale, dims.product(scale.shape) == 1):
+            return [None, reshape_like(apply("ReduceSum", terms), scale)]
+        axis = self.axis if self.axis < 0 else self.axis - len(x.shape)
+        if self.block_size:
+            blocks = apply("Range", 0, apply("Gather", apply("Shape", x), axis), 1) / self.block_size
+            return [None, gathered_back(terms, scale, blocks, axis)]
+        return [None, sum_over(terms, [other for other in range(-len(x.shape), 0) if other != axis], keepdims=False)]
+
 
 @register_op("DynamicQuantizeLinear")
 class DynamicQuantizeLinear(Primitive):
@@ -107,6 +126,13 @@ class DynamicQuantizeLinear(Primitive):
 
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, ...]:
         return UINT8, FLOAT32, UINT8
+
+    def grad(self, g: Graph, dy: Any, y: Any, x: Value) -> list[Value]:
+        def scale(g: Graph, x: Value) -> list[Value]:
+            high, low = (apply(reduction, x, keepdims=False) for reduction in ("ReduceMax", "ReduceMin"))
+            return [(apply("Relu", high) + apply("Relu", -low)) / 255]
+
+        return pullback(g, scale, [x], [cast_like(dy[1], x)])
 
 
 def _require_per_line(ctx: Context, x: Operand, inner: Literal[-1, -2], *parameters: Operand | None) -> None:

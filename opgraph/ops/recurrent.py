@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import attrs
 
+from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS, INDICES, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Shape
+from opgraph.ops.gradients import at_full_precision
+from opgraph.ops.pullback import pullback
+from opgraph.ops.recurrent_formula import layer
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -100,6 +105,10 @@ class Recurrent(Primitive):
 
     def infer_type(self, ctx: Context, x: Operand, *_: Operand | None) -> tuple[DType, ...]:
         return (x.dtype,) * (1 + self.optional_outputs)
+
+    @at_full_precision
+    def grad(self, g: Graph, dy: Any, y: Any, *inputs: Value | None) -> list[Value | None]:
+        return pullback(g, functools.partial(layer, self), inputs, dy)
 
 
 @register_op("RNN")

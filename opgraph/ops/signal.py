@@ -5,11 +5,16 @@ A complex tensor has a last axis of size 2, for the real and the imaginary part.
 
 from __future__ import annotations
 
+from typing import Any
+
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import FLOAT32, FLOATS, INDICES, INT64, NUMBERS, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match, replace_axis, require_rank, scalar_value, size_from_values
 from opgraph.ir import Shape
+from opgraph.ops.gradients import apply, at_full_precision, sum_over, zero_gradient
+from opgraph.ops.moving import flat, gathered_back, sizes_at, typed_like
 
 __all__ = ["DFT", "STFT", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"]
 
@@ -50,6 +55,19 @@ class DFT(Primitive):
             return replace_axis(shape, chosen, size_from_values(ctx, dft_length, low=1))
         return replace_axis(shape, chosen, length // 2 + 1 if to_bins else length)
 
+    @at_full_precision
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, dft_length: Value | None, axis: Value | None) -> Value:
+        axes = g.constant([-2]) if axis is None else flat(axis)
+        length = sizes_at(y if self.inverse else x, axes) if dft_length is None else flat(_scalar(dft_length))
+        back = apply("DFT", dy, _scalar(length), axis, inverse=not self.inverse)
+        if self.inverse and self.onesided:  # a bin stands for its mirror image too, unless it is its own
+            paired = apply("Slice", back, [1], (length + 1) / 2, axes)
+            back = _fitted(apply("Slice", back, [0], length / 2 + 1, axes), x) + _fitted(
+                apply("Pad", paired, [1, 0], None, axes), x
+            )
+        scale = _as_float(length, dy)
+        return _fitted(back / scale if self.inverse else back * scale, x)
+
 
 @register_op("STFT")
 class STFT(Primitive):
@@ -87,6 +105,25 @@ class STFT(Primitive):
         ctx.require((length >= 1) & (length <= samples), f"signal has {samples} samples, and a frame needs {length}")
         frames = size_from_values(ctx, frame_step, 1, samples) if step is None else (samples - length) // step + 1
         return (batch, frames, length // 2 + 1 if self.onesided else length, 2)
+
+    @at_full_precision
+    def grad(
+        self, g: Graph, dy: Value, y: Value, signal: Value, frame_step: Value, window: Any, frame_length: Any
+    ) -> tuple[Value | None, ...]:
+        with_parts = apply("Slice", apply("Concat", apply("Shape", signal), [1], axis=0), [0], [3])
+        samples = apply("Reshape", signal, with_parts, allowzero=True)
+        if window is not None:
+            length = apply("Size", window)
+        else:
+            length = apply("Gather", apply("Shape", signal), 1) if frame_length is None else _scalar(frame_length)
+        starts = apply("Range", 0, apply("Gather", apply("Shape", y), 1), 1) * _scalar(frame_step)
+        places = apply("Unsqueeze", starts, [1]) + apply("Range", 0, length, 1)
+        frames = apply("Gather", samples, places, axis=1)
+        d_frames, d_window = _fitted(apply("DFT", dy, length, inverse=True) * _as_float(length, dy), frames), None
+        if window is not None:
+            d_window = sum_over(d_frames * frames, [0, 1, 3], keepdims=False)
+            d_frames *= apply("Unsqueeze", window, [1])
+        return typed_like(gathered_back(d_frames, samples, places, -2), signal), None, d_window
 
 
 class _Table(Primitive):
@@ -156,6 +193,7 @@ class MelWeightMatrix(_Table):
         "upper_edge_hertz": FLOATS,
     }
     host_inputs = tuple(dtypes)
+    grad = zero_gradient  # the edges are rounded to bins
 
     def infer_shape(
         self,
@@ -175,6 +213,21 @@ class MelWeightMatrix(_Table):
             size_from_values(ctx, dft_length, low=1) if length is None else length // 2 + 1,
             size_from_values(ctx, num_mel_bins) if filters is None else filters,
         )
+
+
+def _scalar(x: Value) -> Value:
+    return apply("Cast", apply("Gather", flat(x), 0), to=INT64)
+
+
+def _as_float(length: Value, like: Value) -> Value:
+    """By counting, since a Cast would list the assumption that the length fits exactly."""
+    return apply("ReduceSum", apply("Expand", like.graph.constant(1, like.dtype), flat(length)))
+
+
+def _fitted(x: Value, like: Value) -> Value:
+    """x cut, or padded with zeros, at the end of each axis. So for a real `like`, it is the real part."""
+    growth = apply("Shape", like) - apply("Shape", x)
+    return typed_like(apply("Pad", x, apply("Concat", growth * 0, growth, axis=0)), like)
 
 
 def _require_parts(ctx: Context, x: Operand) -> None:

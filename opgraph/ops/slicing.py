@@ -19,7 +19,7 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, constant_of, where
+from opgraph.ops.gradients import apply, cast_like, constant_of, where
 from opgraph.ops.moving import gathered_back, moved_back, sizes_at, typed_like
 
 __all__ = ["Concat", "Gather", "Slice", "Split"]
@@ -149,11 +149,12 @@ class Slice(Primitive):
         strides = constant_of(steps)
         if not starts.type.is_static or (steps is not None and (strides is None or (strides != 1).any())):
             return moved_back(self, dy, x, starts, ends, axes, steps)
-        axes = g.constant(list(range(*starts.type.static_shape)), INT64) if axes is None else axes
+        leading = g.constant(list(range(*starts.type.static_shape)), INT64)
+        starts, axes = cast_like(starts, leading), leading if axes is None else cast_like(axes, leading)
         lengths = sizes_at(x, axes)
-        starts = apply("Cast", starts, to=INT64)
-        starts = apply("Min", where(starts > -_NO_LIMIT, starts), lengths)
-        before = apply("Max", starts + lengths * apply("Cast", starts < 0, to=INT64), 0)
+        if constant_of(starts) is not None:  # a formula with the least integer in it might overflow
+            starts = where(starts > -_NO_LIMIT, starts)
+        before = apply("Max", apply("Min", starts, lengths) + lengths * apply("Cast", starts < 0, to=INT64), 0)
         pads = apply("Concat", before, lengths - before - sizes_at(dy, axes), axis=0)
         return typed_like(apply("Pad", dy, pads, None, axes), x)
 

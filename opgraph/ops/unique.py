@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from opgraph import dims
+from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import ALL, FLOATS, INDICES, INT32, INT64, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank
 from opgraph.ir import Shape
+from opgraph.ops.gradients import full_like, reshape_like, sum_over, where
+from opgraph.ops.indexing import GatherElements
+from opgraph.ops.moving import moved_back
+from opgraph.ops.slicing import Gather
 
 __all__ = ["Unique", "UniqueND", "UniqueWithPad"]
 
@@ -15,6 +22,13 @@ __all__ = ["Unique", "UniqueND", "UniqueWithPad"]
 def _distinct_count(ctx: Context, length: Size | None) -> Size:
     why = "the number of distinct values depends on data"
     return ctx.fresh_size(why=why) if length is None else ctx.fresh_size(dims.minimum(length, 1), length, why)
+
+
+def _shared_out(gather: Primitive, dy: Value, inverse: Value) -> tuple[Value, Value]:
+    """Equal elements share their value's gradient evenly. Also gives how many have each value."""
+    picked = dy.graph.apply(gather, dy, inverse)
+    counts = moved_back(gather, full_like(picked, 1), dy, inverse)
+    return picked / dy.graph.apply(gather, counts, inverse), counts
 
 
 class _FirstSeen(Primitive):
@@ -39,6 +53,9 @@ class Unique(_FirstSeen):
         self.require_rows(ctx, x, 1)
         return (_distinct_count(ctx, x.size),), x.shape
 
+    def grad(self, g: Graph, dy: Any, y: Any, x: Value) -> Value:
+        return _shared_out(Gather(), dy[0], y[1])[0]
+
 
 @register_op("UniqueWithPad")
 class UniqueWithPad(_FirstSeen):
@@ -57,6 +74,10 @@ class UniqueWithPad(_FirstSeen):
                 pad_num.size == rows, f"pad_num must hold one value for each of {rows} rows, not {pad_num.size}"
             )
         return x.shape, x.shape
+
+    def grad(self, g: Graph, dy: Any, y: Any, x: Value, pad_num: Value) -> tuple[Value, Value]:
+        dx, counts = _shared_out(GatherElements(axis=-1), dy[0], y[1])
+        return dx, reshape_like(sum_over(where(counts == 0, dy[0]), [-1]), pad_num)
 
 
 @register_op("UniqueND")
@@ -80,3 +101,7 @@ class UniqueND(Primitive):
 
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, ...]:
         return x.dtype, INT64, INT64, INT64
+
+    def grad(self, g: Graph, dy: Any, y: Any, x: Value) -> Value:
+        inverse = (y if len(y) > 2 else g.apply(self, x, outputs=3))[2]
+        return reshape_like(_shared_out(Gather(axis=self.axis or 0), dy[0], inverse)[0], x)

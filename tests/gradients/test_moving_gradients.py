@@ -1,4 +1,4 @@
-"""Gradients of the operators that move elements."""
+"""Gradients of the operators that move elements, and of the linear ones of signals and quantisation."""
 
 import numpy as np
 import pytest
@@ -65,6 +65,23 @@ CASES = [
     *(case("SpaceToDepth", "float32[A, B, 4, 2]", blocksize=2, mode=mode) for mode in ("DCR", "CRD")),
     case("ReverseSequence", "float32[B, 2, A]", [3, 1]),
     case("ReverseSequence", "float32[2, B]", [0, 2], batch_axis=0, time_axis=1),
+    case("Unique", "float32[B]"),
+    case("UniqueWithPad", "float32[2, B]", "float32[2]", batch_rank=1),
+    case("UniqueND", X),
+    case("UniqueND", X, axis=-2, sorted=False),
+    case("DequantizeLinear", np.int8([[1, -7, 3], [4, 5, 6]]), "float32[]", np.int8(2)),
+    case("DequantizeLinear", np.int8([[1, -7, 3], [4, 5, 6]]), "float32[2]", np.int8([1, 2]), axis=0),
+    case("DequantizeLinear", np.uint8([[1, 7, 3], [4, 5, 6]]), "float32[2, 2]", block_size=2),
+    *(
+        case("DFT", f"float32[A, B, {parts}]", length, inverse=inverse, onesided=onesided)
+        for parts, inverse, onesided in [(1, 0, 0), (2, 0, 0), (1, 0, 1), (2, 1, 0), (2, 1, 1), (1, 1, 1)]
+        for length in (None, 1, 3, 10)
+    ),
+    case("DFT", "float32[B, A, 2]", None, 0),
+    case("STFT", "float32[A, 9]", 2, "float32[B]"),
+    case("STFT", "float32[A, 9, 2]", 3, None, 4, onesided=False),
+    case("STFT", "float32[A, 9, 2]", 3, "float32[5]", 5),
+    case("STFT", "float32[A, B, 1]", 1),
 ]
 
 
@@ -96,6 +113,10 @@ def test_gradients_match_finite_differences(op, inputs, attributes):
 @pytest.mark.parametrize("form", ["constants", "fed", "unknown rank"])
 @pytest.mark.parametrize(("op", "inputs", "attributes"), CASES)
 def test_gradients_hold_for_other_sizes_and_forms(op, inputs, attributes, form):
+    if (op, form) == ("DequantizeLinear", "unknown rank"):
+        with pytest.raises(og.OpGraphError, match="the rank of x1 is unknown"):  # it says which way a scale applies
+            gradient_fault(*build(op, inputs, attributes, SIZES[0], form))
+        return
     for sizes in SIZES[1:] if form == "constants" else SIZES[:1]:
         assert gradient_fault(*build(op, inputs, attributes, sizes, form), probes=12) is None
 
@@ -107,3 +128,37 @@ def test_gradients_have_exact_types_and_demand_nothing_new(op, inputs, attribute
     assert [derived.outputs[f"grad_{name}"].type for name in feeds] == [g[name].type for name in feeds]
     assert list(map(str, derived.requirements)) == list(map(str, g.requirements))
     assert list(map(str, derived.assumptions)) == list(map(str, g.assumptions))
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "expected"),
+    [
+        ("ScatterElements", [[5, 1], [0, 0, 1], [5, 5, 0]], {"reduction": "max"}, [[1 / 3, 1], [1 / 3, 1 / 3, 0]]),
+        ("ScatterElements", [[2, 3], [0, 0, 1, 1], [0, 4, 0, 0]], {"reduction": "mul"}, [[0, 0], [8, 0, 0, 0]]),
+        ("Unique", [[7, 2, 7]], {}, [[0.5, 1, 0.5]]),
+        ("UniqueWithPad", [[7, 7, 7, 2], 0], {}, [[1 / 3, 1 / 3, 1 / 3, 1], 2]),
+        ("DynamicQuantizeLinear", [[3, -1, 3, 0]], {}, [[0.5 / 255, -1 / 255, 0.5 / 255, 0]]),
+    ],
+)
+def test_ties_share_and_zeros_divide_nothing(op, inputs, attributes, expected):
+    g = og.Graph()
+    operands = [
+        g.constant(x, "int64" if (op, i) == ("ScatterElements", 1) else "float32") for i, x in enumerate(inputs)
+    ]
+    g.apply(op, *operands, name="node", **attributes)
+    of = next(y.name for y in g.draft.nodes[0].outputs if y.type.dtype == "float32")
+    results = og.compile(og.grad(g, of, [x for x in operands if x.dtype == "float32"])).run({})
+    for result, wanted in zip(results.values(), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-6)
+
+
+def test_operands_computed_from_shapes_keep_sizes_exact():
+    g = og.Graph()
+    x, other = g.input("x", "float32[N, T]"), g.input("other", "float32[S]")
+    length = other.shape[0]
+    tail = g.apply("Slice", g.apply("Pad", x, [0, length, 0, 1]), [-length - 1], [MOST], [1])
+    g.output(y=g.apply("Tile", g.apply("Slice", tail, [0], [length], [0]), [1, length]))
+    derived = og.grad(g, "y", "x")
+    assert derived["grad_x"].type == x.type
+    assert not derived.requirements and not derived.assumptions and not derived.draft.knowledge.unknowns
+    assert gradient_fault(g, {"x": np.ones((3, 4), "float32"), "other": np.ones(2, "float32")}) is None

@@ -1,0 +1,86 @@
+"""Gradients by differentiating a piece of graph: a formula, a branch, or the body of a loop."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from opgraph.builder import Graph, Value
+from opgraph.dtypes import FLOAT64, FLOATS
+from opgraph.infer import hooks
+from opgraph.ir import Node, Tensor, TensorType
+from opgraph.ops.gradients import apply
+from opgraph.ops.moving import typed_like
+
+# Takes a graph, then values of it, and gives others. It must reach no value but through its arguments.
+Function: TypeAlias = Callable[..., Sequence[Value]]
+
+
+def may_vary(x: Value | None) -> bool:
+    return x is not None and x.dtype in FLOATS and x.tensor.data is None
+
+
+def given(values: Iterable[Value | None]) -> list[Value]:
+    return [x for x in values if x is not None]
+
+
+def ancestry(nodes: Sequence[Node], tensors: Iterable[Tensor]) -> set[Node]:
+    """The nodes that the tensors are computed by."""
+    needed: set[Tensor | None] = set(tensors)
+    found = set()
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            found.add(node)
+            needed.update(node.inputs)
+    return found
+
+
+def subgraph(function: Function, *operands: Value | TensorType | None) -> Graph:
+    """The function as a graph that stands alone, with an input for each operand but None. Constants stay constants."""
+    g = Graph()
+    g.is_formula = True
+
+    def argument(index: int, x: Value | TensorType) -> Value:
+        type = x.type if isinstance(x, Value) else x
+        formal = g.input(f"input_{index}", type.dtype, type.shape)
+        return g.constant(x.tensor.data) if isinstance(x, Value) and x.tensor.data is not None else formal
+
+    results = function(g, *[x if x is None else argument(index, x) for index, x in enumerate(operands)])
+    g.output(**{f"output_{index}": y for index, y in enumerate(results)})
+    return g
+
+
+def inline(graph: Graph, g: Graph, *inputs: Value) -> list[Value]:
+    """Adds to g the nodes that the outputs of another graph need. With that graph bound, this is a `Function`."""
+    draft = graph.draft
+    now = {formal: x.tensor for formal, x in zip(draft.inputs, inputs, strict=True)}
+
+    def here(tensor: Tensor) -> Tensor:
+        if tensor not in now:
+            now[tensor] = g.constant(tensor.data).tensor
+        return now[tensor]
+
+    for node in filter(ancestry(draft.nodes, draft.outputs.values()).__contains__, draft.nodes):
+        copy = g.draft.add_node(node.op, [x and here(x) for x in node.inputs], None, len(node.outputs), node.origin)
+        now.update(zip(node.outputs, copy.outputs))
+    return [Value(g, here(tensor)) for tensor in draft.outputs.values()]
+
+
+def pullback(g: Graph, function: Function, inputs: Sequence[Value | None], dy: Sequence[Value | None]) -> list[Any]:
+    """The gradient of each input of the function that may vary, else None. The function is computed again."""
+
+    def weighted_sum(inner: Graph, *values: Any) -> list[Value]:
+        pairs = zip(function(inner, *values[: len(inputs)]), values[len(inputs) :])
+        sums = [apply("ReduceSum", y * typed_like(d, y), keepdims=False) for y, d in pairs if d is not None]
+        if len({part.dtype for part in sums}) > 1:
+            sums = [apply("Cast", part, to=FLOAT64) for part in sums]
+        return [functools.reduce(operator.add, sums) if sums else inner.constant(0.0)]
+
+    varying = {index: x for index, x in enumerate(inputs) if x is not None and may_vary(x)}
+    forward = subgraph(weighted_sum, *inputs, *dy)
+    backward = hooks.grad(forward, forward["output_0"], [f"input_{index}" for index in varying])
+    del backward.draft.outputs["output_0"]
+    parts = dict(zip(varying, map(typed_like, inline(backward, g, *given([*inputs, *dy])), varying.values())))
+    return list(map(parts.get, range(len(inputs))))
