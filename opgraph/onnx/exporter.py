@@ -249,6 +249,8 @@ class _Writer:
                 body.name = f"{proto.name}/{name}"
                 shapes = node.op.declared_shapes if isinstance(node.op, ops.Loop) else ()
                 _Writer(self._export, value.draft, body).subgraph(shapes, captured)
+                if isinstance(node.op, ops.Scan):
+                    _declare_ranks(body, node)
 
     def _substitute(self, node: Node, op_type: str, lack: Inexpressible) -> None:
         """For a standard operator that this opset cannot hold."""
@@ -360,6 +362,15 @@ class _Writer:
         for tensor in node.outputs:
             if tensor.type.dtype is not dtypes.UNKNOWN and isinstance(self._target, GraphProto):
                 write_type(self._target.value_info.add(name=self._name(tensor)), TensorType(tensor.type.dtype, None))
+
+
+def _declare_ranks(body: GraphProto, scan: Node) -> None:
+    """onnxruntime runs a Scan only if it knows the ranks of the body's outputs, and cannot always infer them."""
+    carried = len(body.input) - scan.op.num_scan_inputs
+    for index, (value, tensor) in enumerate(zip(body.output, scan.outputs)):
+        if tensor.type.shape is not None and tensor.type.dtype is not dtypes.UNKNOWN:
+            rank = len(tensor.type.shape) - (index >= carried)
+            value.type.CopyFrom(helper.make_tensor_type_proto(CODES[tensor.type.dtype], [None] * rank))
 
 
 def _since(op_type: str, opset: int) -> int:

@@ -129,6 +129,16 @@ def test_the_gradient_of_an_undecided_broadcast(opset, path):
         assert_close(run_in_onnxruntime(path, feeds), expected)
 
 
+def test_the_gradient_of_a_loop(path):
+    body, g = og.Graph(), og.Graph()
+    number, goes_on, state, rows = map(body.input, "icsr", ("int64[]", "bool[]", "float32[3]", "float32[N, 3]"))
+    body.output(goes_on, state * body.apply("Gather", rows, number))
+    x = g.input("x", "float32[N, 3]")
+    g.output(y=g.apply("Loop", x.shape[0], True, np.ones(3, "float32"), x, body=body, captured=1)[0])
+    saved_whole(og.grad(g, of="y", wrt="x"), path)
+    assert_close(run_in_onnxruntime(path, {"x": X}), [X[0] * X[1], X[::-1]])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert_ts14", "bert_dynamo18"])
 def test_the_gradients_of_a_whole_model(name, path):
