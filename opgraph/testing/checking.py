@@ -20,8 +20,10 @@ from opgraph.infer.primitive import defines
 from opgraph.ir import TensorType
 from opgraph.testing.comparing import default_devices, every_kernel, why_unavailable
 from opgraph.testing.examples import Example, Template
+from opgraph.testing.faults import describe, python_error
 from opgraph.testing.finding import cases_in, guessed_cases, spec_folders, typed_cases
-from opgraph.testing.harness import Harness, Kernel, Results, check_gradient, describe, python_error
+from opgraph.testing.harness import Harness, Kernel, Results
+from opgraph.testing.node_gradient import check_gradient
 from opgraph.testing.reference import reference_results
 from opgraph.testing.searching import Failure, Search
 from opgraph.testing.spec_file import Case
@@ -218,12 +220,10 @@ class _Checker:
         return reference_results(self._reference, node.op, inputs, results)
 
     def _check_gradient(self, example: Example) -> None:
-        g = example.template.graphs[0]
-        ran = (
-            Harness(example.template.case, [g], self._kernels, strict=False).examine(example.feeds, example.binding).ran
-        )
-        if ran:
-            found = check_gradient(g, example.feeds, list(dict(ran)))
+        graphs = example.template.graphs
+        harness = Harness(example.template.case, graphs[:1], self._kernels, strict=False)
+        if ran := harness.examine(example.feeds, example.binding).ran:
+            found = check_gradient(graphs, example.feeds, list(dict(ran)))
             self._gradient_examples += None in found.values()
             self._gradients |= {name: why and self._gradients.get(name, why) for name, why in found.items()}
 

@@ -15,7 +15,7 @@ from opgraph.backends.device import HostArray, find_device
 from opgraph.builder import Graph
 from opgraph.builder.copier import Copier
 from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, DType
-from opgraph.errors import OpGraphError
+from opgraph.errors import GradientError, OpGraphError
 from opgraph.executor import compile
 from opgraph.infer import Primitive
 from opgraph.ir import Tensor
@@ -35,12 +35,18 @@ def gradient_fault(
     names = [name for name, x in graph.inputs.items() if x.dtype in FLOATS] if wrt is None else wrt
     if not names or not any(y.dtype in FLOATS for y in graph.outputs.values()):
         return None
+
+    def differentiate(dtype: DType) -> tuple[_Probe, dict[str, dict[str, HostArray]]]:
+        probe = _Probe(graph, feeds, names, dtype)
+        derived = grad(probe.weighted, of=probe.total, wrt=names, prefix="d/")
+        return probe, {device: _run(derived, probe.feeds | probe.weights, device) for device in devices}
+
     try:
-        probe = _Probe(graph, feeds, names, FLOAT64)
+        probe, results = differentiate(FLOAT64)
+    except GradientError:
+        raise
     except OpGraphError:
-        probe = _Probe(graph, feeds, names, FLOAT32)
-    derived = grad(probe.weighted, of=probe.total, wrt=names, prefix="d/")
-    results = {device: _run(derived, probe.feeds | probe.weights, device) for device in devices}
+        probe, results = differentiate(FLOAT32)
     for name in names:
         x = probe.feeds[name]
         for index in probe.random.permutation(x.size)[:probes]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -14,12 +13,12 @@ import numpy as np
 from opgraph import dtypes, registry
 from opgraph.backends.device import HostArray, find_device
 from opgraph.backends.function import FunctionKernel
-from opgraph.backends.kernel import PendingOutput, WrongResult
+from opgraph.backends.kernel import PendingOutput
 from opgraph.builder import Graph
 from opgraph.dims import Binding
-from opgraph.errors import FeedError, GradientError, InferenceError, KernelError, NoKernelError, OpGraphError, SpecError
+from opgraph.errors import InferenceError, NoKernelError, OpGraphError
 from opgraph.testing.comparing import difference, rounding_noise
-from opgraph.testing.gradients import gradient_fault
+from opgraph.testing.faults import Fault, crash, describe, is_refusal, without_origin
 from opgraph.testing.probing import Probe, poison
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import at_sizes, build
@@ -30,14 +29,6 @@ Kernel: TypeAlias = tuple[str, str]  # its device and its name
 Expected: TypeAlias = Callable[[Results], Sequence[HostArray | None]]  # given the first kernel's results
 
 _CHANCES = 48  # a random operator's result may equal the poison by luck, but not in so many runs
-
-
-class Fault(SpecError):
-    """An operator failed a check. `expected` are the right results, where those are known."""
-
-    def __init__(self, check: str, what: str, expected: Sequence[HostArray | None] = ()) -> None:
-        super().__init__(what)
-        self.check, self.expected = check, [array for array in expected if array is not None]
 
 
 @attrs.frozen
@@ -76,7 +67,7 @@ class Harness:
                 except NoKernelError as error:
                     self.declined = error
                 except OpGraphError as error:
-                    raise _crash(label, error) from error
+                    raise crash(label, error) from error
                 else:
                     self._candidates.append(_Candidate(graph, (device, name), label, probe))
 
@@ -96,7 +87,7 @@ class Harness:
                 self.declined = error
             except OpGraphError as error:
                 if not is_refusal(error):
-                    raise _crash(candidate.label, error) from error
+                    raise crash(candidate.label, error) from error
                 refusals.append((candidate, error))
         if not answers:
             return Outcome([], [], refusals[0][1] if refusals else None)
@@ -119,9 +110,7 @@ class Harness:
     def _run(self, candidate: _Candidate, feeds: Feeds, earlier: Sequence[Feeds], noise: float) -> Results:
         probe, label = candidate.probe, candidate.label
         results = self._run_once(probe, label, feeds)
-        for other in earlier:
-            with contextlib.suppress(OpGraphError):
-                probe.run(other)
+        probe.run_and_forget(earlier)
         again = self._run_once(probe, label, feeds, second=True)
         self._check_written(probe, label, feeds, results, again)
         if not self._record.inferer.foldable:  # it is random
@@ -135,9 +124,7 @@ class Harness:
             raise Fault("repeatable", f"{label} gives another result when it runs again, for {wrong}")
         if earlier:
             used = Probe(candidate.graph, self._case.op, *candidate.kernel)
-            for other in earlier:
-                with contextlib.suppress(OpGraphError):
-                    used.run(other)
+            used.run_and_forget(earlier)
             if wrong := _mismatch(used.run(feeds), results, noise):
                 raise Fault("repeatable", f"{label} keeps state from a run on other inputs, which changes {wrong}")
         return results
@@ -167,7 +154,7 @@ class Harness:
             static = build(at_sizes(self._case, binding, feeds))
         except InferenceError as error:
             if not is_refusal(error):
-                raise Fault("types", str(error).split("\n  at ")[0]) from error
+                raise Fault("types", without_origin(error)) from error
         else:
             _check_types(static, label, results, Binding())
 
@@ -190,32 +177,6 @@ class Harness:
                         raise Fault("types", f"the kernel {record.name!r} on cpu {returned}, but {says}")
 
 
-def check_gradient(g: Graph, feeds: Feeds, devices: Sequence[str]) -> dict[str, str | None]:
-    """For each float input of a graph of one node, why its gradient is lacking, or None. A wrong one is a Fault."""
-    node = g.draft.nodes[-1]
-    names = {
-        x.name: node.op.signature.input_at(index).name
-        for index, x in enumerate(node.inputs)
-        if x and x.name in g.inputs and x.type.dtype in dtypes.FLOATS
-    }
-
-    def check(wrt: list[str]) -> dict[str, str | None]:
-        try:
-            wrong = gradient_fault(g, {name: feeds[name] for name in g.inputs}, devices, wrt)
-        except OpGraphError as error:
-            what = str(error).split("\n  at ")[0]
-            if not isinstance(error, GradientError) or "has no gradient" not in what:
-                raise Fault("gradient", what) from error
-            if len(wrt) > 1:
-                return {input: why for name in wrt for input, why in check([name]).items()}
-            return {names[wrt[0]]: what}
-        if wrong:
-            raise Fault("gradient", re.sub(r"input\d+", lambda match: names.get(match[0], match[0]), wrong))
-        return {names[name]: None for name in wrt}
-
-    return check(list(names)) if names and any(y.dtype in dtypes.FLOATS for y in g.outputs.values()) else {}
-
-
 def _check_types(g: Graph, label: str, results: Results, binding: Binding) -> None:
     sizes = Binding(binding.values)
     for index, (value, result) in enumerate(zip(g.outputs.values(), results)):
@@ -228,37 +189,6 @@ def _check_types(g: Graph, label: str, results: Results, binding: Binding) -> No
         ):
             says = f"the operator's rule says {value.type}"
             raise Fault("types", f"{label} gives {describe([result])} for output {index}, but {says}")
-
-
-def describe(arrays: Sequence[HostArray]) -> str:
-    return ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no feeds"
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def python_error(error: BaseException) -> BaseException | None:
-    """The exception in an operator's own code that led to this one, whose traceback is worth showing."""
-    return next((cause for cause in _causes(error) if not isinstance(cause, OpGraphError | WrongResult)), None)
-
-
-def is_refusal(error: OpGraphError) -> bool:
-    """Whether the rule or the kernel turned the data down on purpose."""
-    is_plain = all(
-        type(cause) is KernelError or isinstance(cause, InferenceError | FeedError) for cause in _causes(error)
-    )
-    return is_plain and "the operator's rule says" not in str(error)
-
-
-def _crash(label: str, error: OpGraphError) -> Fault:
-    what = str(error).split("\n  at ")[0].split("'node': ", 1)[-1]
-    check = "inputs untouched" if "read-only" in what else "types" if "the operator's rule says" in what else "runs"
-    if what.startswith("the kernel '"):
-        return Fault(check, f"{label} {what.split(chr(39) + ' ', 1)[-1]}")
-    return Fault(check, f"{label} fails: {what}")
 
 
 def _is_poison(array: HostArray, second: bool) -> HostArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from opgraph.backends.device import Array, Device, HostArray, Stream, find_devic
 from opgraph.backends.kernel import KernelMod, PendingOutput, TensorInfo
 from opgraph.builder import Graph
 from opgraph.dtypes import DType
+from opgraph.errors import OpGraphError
 from opgraph.executor import compile
 from opgraph.ir import TensorType
 
@@ -45,6 +47,12 @@ class Probe:
         """The second way has the other poison, and goes through the kernel's `bind`."""
         self.second, self.changed = second, None
         return list(self._executable.run({name: feeds[name].copy() for name in self._names}).values())
+
+    def run_and_forget(self, earlier: Sequence[dict[str, HostArray]]) -> None:
+        """Runs that may leave state behind. Their data may be outside the operator's domain."""
+        for feeds in earlier:
+            with contextlib.suppress(OpGraphError):
+                self.run(feeds)
 
 
 class _Watched(KernelMod):

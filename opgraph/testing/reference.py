@@ -16,7 +16,8 @@ from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.dtypes import DType
 from opgraph.infer import Primitive
-from opgraph.testing.harness import Fault, Results, describe
+from opgraph.testing.faults import Fault, describe
+from opgraph.testing.harness import Results
 
 
 def reference_results(

@@ -26,7 +26,7 @@ from opgraph.testing.examples import (
     long_corners,
     make,
 )
-from opgraph.testing.harness import Fault
+from opgraph.testing.faults import Fault
 from opgraph.testing.spec_types import input_specs
 
 _SHRINKS = 100  # runs spent on sizes, and as many again on values

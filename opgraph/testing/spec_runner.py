@@ -18,7 +18,9 @@ from opgraph.errors import InferenceError, KernelError, NoKernelError, OpGraphEr
 from opgraph.executor import compile
 from opgraph.testing.comparing import default_devices, every_kernel
 from opgraph.testing.drawing import SizeSpace, disturbed, draw_feeds
-from opgraph.testing.harness import Fault, Feeds, Harness, Kernel, Results, check_gradient, describe, python_error
+from opgraph.testing.faults import Fault, describe, python_error
+from opgraph.testing.harness import Feeds, Harness, Kernel, Results
+from opgraph.testing.node_gradient import check_gradient
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import build, build_both, check_types
 
@@ -84,7 +86,7 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> None:
         try:
             outcome = harness.examine(feeds, binding, earlier, functools.partial(_expected, case, binding))
             if case.gradient and outcome.ran:
-                _expect_gradient(graphs[-1], feeds, outcome.ran)
+                _expect_gradient(graphs, feeds, outcome.ran)
         except Fault as fault:
             raise SpecError(f"with {describe(list(feeds.values()))}: {fault}") from python_error(fault)
         if unranked and outcome.refusal and not isinstance(outcome.refusal, KernelError):  # a rank was drawn blindly
@@ -104,8 +106,8 @@ def _expected(case: Case, binding: Binding, results: Results) -> list[HostArray 
     return [x.reshape(y.shape) if x is not None and x.size == y.size else x for x, y in zip(arrays, results)]
 
 
-def _expect_gradient(g: Graph, feeds: Feeds, ran: Sequence[Kernel]) -> None:
-    lacking = check_gradient(g, feeds, list(dict(ran)))
+def _expect_gradient(graphs: Sequence[Graph], feeds: Feeds, ran: Sequence[Kernel]) -> None:
+    lacking = check_gradient(graphs, feeds, list(dict(ran)))
     if all(lacking.values()):
         raise Fault("gradient", next(filter(None, lacking.values()), "a gradient needs float inputs and outputs"))
 

@@ -26,7 +26,7 @@ def dft(xp: ArrayModule, op: ops.DFT, x: Array, dft_length: HostArray | None, ax
     chosen = (-2 if axis is None else axis.item()) % x.ndim
     length, z = None if dft_length is None else dft_length.item(), _joined(xp, x)
     if not z.size:  # a signal that is all padding
-        z = xp.zeros([size or 1 for size in z.shape], z.dtype)
+        z = xp.zeros([1 if index == chosen else size for index, size in enumerate(z.shape)], z.dtype)
     if op.inverse and op.onesided:
         return xp.fft.irfft(z, length, chosen)[..., None].astype(x.dtype, copy=False)
     transform = xp.fft.ifft if op.inverse else xp.fft.rfft if op.onesided else xp.fft.fft

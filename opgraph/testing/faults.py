@@ -1,0 +1,56 @@
+"""How a failed check is told, and how it differs from a refusal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from opgraph.backends.device import HostArray
+from opgraph.backends.kernel import WrongResult
+from opgraph.errors import FeedError, InferenceError, KernelError, OpGraphError, SpecError
+
+
+class Fault(SpecError):
+    """An operator failed a check. `expected` are the right results, where those are known."""
+
+    def __init__(self, check: str, what: str, expected: Sequence[HostArray | None] = ()) -> None:
+        super().__init__(what)
+        self.check, self.expected = check, [array for array in expected if array is not None]
+
+
+def describe(arrays: Sequence[HostArray]) -> str:
+    return ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no feeds"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def python_error(error: BaseException) -> BaseException | None:
+    """The exception in an operator's own code that led to this one, whose traceback is worth showing."""
+    return next((cause for cause in _causes(error) if not isinstance(cause, OpGraphError | WrongResult)), None)
+
+
+def is_refusal(error: OpGraphError) -> bool:
+    """Whether the rule or the kernel turned the data down on purpose."""
+    is_plain = all(
+        type(cause) is KernelError or isinstance(cause, InferenceError | FeedError) for cause in _causes(error)
+    )
+    return is_plain and "the operator's rule says" not in str(error)
+
+
+def without_origin(error: OpGraphError) -> str:
+    """The line that built the node is the checker's caller, which tells nothing."""
+    return str(error).split("\n  at ")[0]
+
+
+def crash(label: str, error: OpGraphError) -> Fault:
+    """An error that is no refusal, told of the kernel that `label` names."""
+    what = without_origin(error).split("'node': ", 1)[-1]
+    what, names_kernel = re.subn(r"^the kernel '.*?' ", "", what)
+    check = "types" if "the operator's rule says" in what else "runs"
+    if re.search(r"read-?only", what):  # as NumPy and Numba put it
+        check = "inputs untouched"
+    return Fault(check, f"{label} {what}" if names_kernel else f"{label} fails: {what}")

@@ -1,0 +1,45 @@
+"""Checks the gradient of a case's node, for each input that has one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opgraph.builder import Graph
+from opgraph.dtypes import FLOATS
+from opgraph.errors import GradientError, NoKernelError, OpGraphError
+from opgraph.testing.drawing import data_inputs
+from opgraph.testing.faults import Fault, without_origin
+from opgraph.testing.gradients import gradient_fault
+from opgraph.testing.harness import Feeds
+
+
+def check_gradient(graphs: Sequence[Graph], feeds: Feeds, devices: Sequence[str]) -> dict[str, str | None]:
+    """For each float input, None if its gradient is right, or why it is lacking. A wrong one is a Fault.
+
+    `graphs` are as for a harness. The first is differentiated, since a rule may need its axes to be constants.
+    """
+    g, data = graphs[0], data_inputs(graphs[-1])
+    node = g.draft.nodes[-1]
+    names = {
+        x.name: node.op.signature.input_at(index).name
+        for index, x in enumerate(node.inputs)
+        if x and x.type.dtype in FLOATS and f"input{index}" in data and x.elements is None
+    }
+
+    def check(wrt: list[str]) -> dict[str, str | None]:
+        try:
+            wrong = gradient_fault(g, {name: feeds[name] for name in g.inputs}, devices, wrt)
+        except OpGraphError as error:
+            if isinstance(error, NoKernelError) and str(error).startswith(node.label):
+                return {names[name]: "finite differences need a CPU kernel for float64 or float32" for name in wrt}
+            if not isinstance(error, GradientError) or "has no gradient" not in str(error):
+                raise Fault("gradient", without_origin(error)) from error
+            if len(wrt) > 1:
+                return {input: why for name in wrt for input, why in check([name]).items()}
+            return {names[wrt[0]]: without_origin(error)}
+        if wrong:
+            name = max((name for name in wrt if f"for {name}" in wrong), key=len)
+            raise Fault("gradient", wrong.replace(name, names[name], 1))
+        return {names[name]: None for name in wrt}
+
+    return check(list(names)) if names and any(y.dtype in FLOATS for y in g.outputs.values()) else {}
