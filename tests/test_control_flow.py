@@ -31,12 +31,16 @@ def check(g, feeds, *expected):
         for result, wanted in zip(results.values(), expected):
             assert result.shape == np.shape(wanted)
             np.testing.assert_array_equal(result, wanted)
+    assert_no_false_shape(g, feeds, results)
+
+
+def assert_no_false_shape(g, feeds, results):
     values = [*zip(g.inputs.values(), feeds.values()), *zip(g.outputs.values(), results.values())]
-    pairs = [pair for x, array in values if x.type.shape is not None for pair in zip(x.shape, array.shape, strict=True)]
+    pairs = [pair for x, array in values if x.type.shape is not None for pair in zip(x.shape, array.shape)]
     binding = Binding()
     binding.solve(pairs)
     if all(binding.holds(entry.condition) for entry in g.assumptions):
-        assert all(binding.size(size) == actual for size, actual in pairs)
+        assert all(x.type.shape is None or binding.shape(x.shape) == array.shape for x, array in values)
         assert all(binding.holds(unknown.bounds) for unknown in g.draft.knowledge.unknowns.values())
 
 
@@ -62,6 +66,10 @@ def same(g, x):
 
 def doubled(g, x):
     return ops.Concat(axis=0)(x, x)
+
+
+def as_six(g, x):
+    return ops.Reshape()(x, [6])
 
 
 def flattened(g, x):
@@ -253,6 +261,57 @@ class TestLoop:
         g = graph(lambda g, m, x: loop(g, m, True, row, x, captured=1), "int64[]", "float32[N, D]")
         assert types(g) == ["float32[u0, D]"]
         check(g, [0, np.ones((0, 3))], np.ones((0, 3)))
+
+    @pytest.mark.parametrize("is_fed", [False, True], ids=["a formula", "fed"])
+    @pytest.mark.parametrize(
+        "row",
+        [
+            lambda i, x: ops.Reshape()(x, [2, 3]),
+            lambda i, x: ops.Gather(axis=1)(x, i + 2),
+            lambda i, x: ops.Pad()(ops.Gather()(x, i), [1, 0]),
+            lambda i, x: ops.Slice()(x, [0], [1]),
+            lambda i, x: ops.Slice()(x, [i], [i + 1]),
+            lambda i, x: ops.Pad()(ops.NonZero()(x), [0, 1, 0, 0]),
+            lambda i, x: ops.Pad()(ops.Reshape()(ops.Gather(axis=1)(x, [1]), [-1]), [1, 1]),
+            lambda i, x: choose(ops.Less()(ops.ReduceSum(keepdims=0)(x), 0), *[as_six] * 2, x)[0],
+        ],
+    )
+    def test_no_iteration_gives_no_false_shape(self, row, is_fed):
+        def build(g, m, x):
+            return loop(g, m if is_fed else size(x), True, lambda g, i, c, x: (c, row(i, x)), x, captured=1)
+
+        g = graph(build, "int64[]", "float32[N, D]")
+        for shape in [(0, 0), (0, 1), (0, 3), *[(1, 0), (2, 1), (2, 3)] * is_fed]:
+            feeds = {"x0": np.array(0), "x1": np.ones(shape, "float32")}
+            results = og.compile(g).run(feeds)
+            assert len(results["y0"]) == 0
+            assert_no_false_shape(g, feeds, results)
+            alone = g.draft.nodes[-1].op(feeds["x0"], np.array(True), feeds["x1"])
+            assert_no_false_shape(g, feeds, {"y0": alone[0]})
+
+    @pytest.mark.parametrize("row", [as_six, lambda g, x: ops.Reshape()(ops.Compress()(x, x > 0), [6])])
+    def test_a_loop_that_is_known_not_to_run_gives_no_false_shape(self, row):
+        def build(g, c, x):
+            def never(g, x):
+                return loop(g, 0, True, lambda g, i, c, x: (c, row(g, x)), x, captured=1)
+
+            return choose(c, never, never, x)
+
+        for length in (0, 5, 6):
+            g, feeds = graph(build, "bool[]", "float32[N]"), {"x0": np.array(True), "x1": np.ones(length, "float32")}
+            assert_no_false_shape(g, feeds, og.compile(g).run(feeds))
+
+    def test_a_body_that_takes_any_sizes_needs_no_assumption(self):
+        g = graph(lambda g, m, x: loop(g, m, True, accumulate, x, x, captured=1), "int64[]", "float32[K]")
+        assert not g.assumptions
+
+    def test_the_rows_of_nothing_have_the_size_of_a_row(self):
+        def pair(g, i, c, x):
+            return c, ops.Pad()(ops.Gather()(x, i), [1, 1])
+
+        g = graph(lambda g, x: loop(g, size(x), True, pair, x, captured=1), "float32[N, D]")
+        assert types(g) == ["float32[N, D + 2]"]
+        check(g, [np.ones((0, 0))], np.ones((0, 2)))
 
     def test_scan_outputs_must_keep_their_shape(self):
         g = graph(lambda g, x: loop(g, 2, True, lambda g, i, c, x: (c, doubled(g, x), x), x), "float32[N]")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from opgraph import dims
 from opgraph.dims import Size, Truth
+from opgraph.dims.expr import substitute
 from opgraph.dtypes import UNKNOWN
 from opgraph.infer.context import Context
 from opgraph.infer.subgraphs import Scope
@@ -21,6 +22,7 @@ class Iterations:
 
     `arguments(scope, carried)` lists the body's inputs. Its results are `skip` others, then the carried values,
     then those to stack. `runs` says whether there is any iteration, and is None where that depends on data.
+    `counts` says whether the body reads the iteration's number.
     """
 
     def __init__(
@@ -31,22 +33,27 @@ class Iterations:
         arguments: _Arguments,
         runs: Truth | None,
         skip: int = 0,
+        counts: bool = False,
     ) -> None:
-        self._ctx, self._initial = ctx, initial
+        self._ctx, self._initial, self._runs, self._counts = ctx, initial, runs, counts
+        self._is_imagined = False
         self._surely = runs is not None and ctx.known(runs)
         self._never = runs is not None and ctx.known(dims.negate(runs))
         self._patterns: list[_Pattern] = [tensor.type.shape for tensor in initial]
         while True:
             self.scope = Scope(ctx)
             self._entering = [self._instance(tensor, pattern) for tensor, pattern in zip(initial, self._patterns)]
-            self.scope.run(body, arguments(self.scope, self._entering))
+            given = arguments(self.scope, self._entering)
+            self.scope.run(body, given)
             self._leaving = self.scope.results[skip : skip + len(initial)]
             if self.scope.refusal or self._never or not self._widen():
                 break
+        self._is_static = all(tensor.type.is_static for tensor in given)
         if self.scope.refusal:
             ctx.require(runs is None or dims.negate(runs), f"its body cannot run: {self.scope.refusal}")
             self._never = True
-            self._guess_empty_results(body, arguments)
+        if self._never and (self.scope.refusal or counts):
+            self._imagine_iteration(body, arguments)
         self._stacked = self.scope.results[skip + len(initial) :]
         if not self._never:
             self._export_conditions()
@@ -63,9 +70,11 @@ class Iterations:
     def stacked(self, length: Callable[[], Size], axes: Sequence[int]) -> list[Tensor]:
         """The scan outputs, each with a new axis of this length."""
         count = 0 if self._never or not self._stacked else length()
+        has_ranks = any(tensor.type.shape is not None for tensor in self._stacked)
+        has_ranks = has_ranks and (self._surely or self._allow_for_no_iteration(count))
         tensors = []
         for tensor, axis in zip(self._stacked, axes):
-            shape = tensor.type.shape
+            shape = tensor.type.shape if has_ranks else None
             if shape is not None:
                 sizes = [self._stacked_size(size) for size in shape]
                 sizes.insert(self._ctx.axis(axis, len(sizes) + 1), count)
@@ -73,17 +82,43 @@ class Iterations:
             tensors.append(Tensor("", TensorType(tensor.type.dtype, shape)))
         return tensors
 
-    def _guess_empty_results(self, body: Program, arguments: _Arguments) -> None:
-        """A body that never runs may refuse an empty input, as when it takes a row. Its results still need ranks."""
+    def _allow_for_no_iteration(self, count: Size) -> bool:
+        """List what the scan outputs' sizes rest on. False if only resize can tell them.
 
-        def with_any_length(tensor: Tensor) -> Tensor:
-            pattern = tuple(None if dims.same(size, 0) else size for size in tensor.type.shape or ())
-            return self._instance(tensor, pattern) if any(size is None for size in pattern) else tensor
+        With no iteration, the body need not be valid for the real sizes, and resize may then find other ones.
+        """
+        if self._never and self._is_static:
+            return True
+        if self._counts or self._is_imagined or self.scope.may_need_more():
+            runs = count >= 1 if self._runs is None else self._runs
+            return self._ctx.assume(runs, "the stacked values take their sizes from an iteration")
+        self.scope.export_assumptions()
+        return all(self._ctx.assume(condition, why) for condition, why in self.scope.requirements())
 
-        self.scope = Scope(self._ctx)
-        self.scope.run(body, list(map(with_any_length, arguments(self.scope, list(self._initial)))))
-        if self.scope.refusal:
-            self.scope.results = [Tensor("", TensorType(tensor.type.dtype, None)) for tensor in body.outputs.values()]
+    def _imagine_iteration(self, body: Program, arguments: _Arguments) -> None:
+        """A body that never runs may take a row of an empty input. Its results are as if that row were there."""
+        scope = Scope(self._ctx)
+        given = arguments(scope, list(self._initial))
+        length = scope.inner.fresh_size(low=sum(map(dims.symbol, scope.inner.unknowns)) + 1)  # past the iteration's
+
+        def lengthened(tensor: Tensor) -> Tensor:
+            if not any(dims.same(size, 0) for size in tensor.type.shape or ()):
+                return tensor
+            shape = tuple(length if dims.same(size, 0) else size for size in tensor.type.shape or ())
+            return Tensor(tensor.name, TensorType(tensor.type.dtype, shape))
+
+        def emptied(size: Size) -> Size:
+            try:
+                return dims.maximum(substitute(size, {str(length): 0}), 0)
+            except ZeroDivisionError:
+                return 0
+
+        scope.run(body, list(map(lengthened, given)))
+        if scope.refusal and not self.scope.refusal:
+            return
+        types = [t.type for t in scope.results] or [TensorType(t.type.dtype, None) for t in body.outputs.values()]
+        scope.results = [Tensor("", TensorType(t.dtype, t.shape and tuple(map(emptied, t.shape)))) for t in types]
+        self.scope, self._is_imagined = scope, True
 
     def _instance(self, initial: Tensor, pattern: _Pattern) -> Tensor:
         shape: Any = pattern and tuple(self.scope.inner.fresh_size() if size is None else size for size in pattern)
@@ -111,11 +146,8 @@ class Iterations:
 
     def _export_conditions(self) -> None:
         self.scope.export_assumptions()
-        for condition, why in self.scope.requirements():
-            if self._surely:
-                self._ctx.require(condition, why)
-            elif self._stacked:  # with no iteration it need not hold, but the scan outputs' sizes rest on it
-                self._ctx.assume(condition, why)
+        for condition, why in self.scope.requirements() if self._surely else ():
+            self._ctx.require(condition, why)
 
     def _final_shape(self, index: int, count: Size | None) -> Shape | None:
         first, entering, leaving = (each[index].type.shape for each in (self._initial, self._entering, self._leaving))
@@ -137,4 +169,4 @@ class Iterations:
     def _stacked_size(self, size: Size) -> Size:
         if self._never and not self.scope.holds_outside(size):
             return 0
-        return self.scope.export_size(size)
+        return self.scope.export_size(size, may_be_zero=not self._surely)

@@ -12,7 +12,7 @@ from opgraph.errors import InferenceError, UndecidedError
 from opgraph.infer.context import Context
 from opgraph.infer.engine import infer_node
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Body, Element, Program, Ratio, Tensor, TensorType
+from opgraph.ir import Body, Element, Node, Program, Ratio, Requirement, Tensor, TensorType
 from opgraph.ir.elements import as_elements
 
 
@@ -55,12 +55,14 @@ class Scope:
         self._inherited = frozenset(self.inner.knowledge.requirements)
         self._exported: dict[Size, Size] = {}
         self._is_trusted = True
+        self._nodes: Sequence[Node] = ()
         self.results: Sequence[Tensor] = ()
         self.refusal = ""  # why the code cannot run on these types, if it cannot
 
     def run(self, program: Program, inputs: Sequence[Tensor]) -> None:
         try:
-            self.results = replay(self.inner.knowledge, program, inputs).outputs
+            body = replay(self.inner.knowledge, program, inputs)
+            self._nodes, self.results = body.nodes, body.outputs
         except InferenceError as error:
             if error.__cause__:  # a rule could not answer, which does not show that a run would fail
                 raise UndecidedError(str(error)) from error.__cause__
@@ -79,18 +81,25 @@ class Scope:
 
     def requirements(self) -> list[tuple[Condition, str]]:
         """What the code needs of the sizes outside when it runs, and why."""
-        needed = [entry for entry in self.inner.knowledge.requirements if entry not in self._inherited]
-        return [(entry.condition, entry.why) for entry in needed if self.holds_outside(entry.condition)]
+        return [(entry.condition, entry.why) for entry in self._needed() if self.holds_outside(entry.condition)]
 
-    def export_size(self, size: Size, why: str = "it depends on data in a subgraph") -> Size:
+    def may_need_more(self) -> bool:
+        """Whether real sizes that meet `requirements` may still be refused. A subgraph keeps some to itself."""
+        return any(not self.holds_outside(entry.condition) for entry in self._needed()) or any(
+            not node.is_settled or hasattr(node.op, "captured") for node in self._nodes
+        )
+
+    def export_size(self, size: Size, may_be_zero: bool = False) -> Size:
         """The size itself, or else a fresh one of the graph outside."""
+        why = "it depends on data in a subgraph"
         if self.holds_outside(size):
             return size
         if not self._is_trusted:
             return self._outer.fresh_size(why=why)
         if size not in self._exported:
             low, high = self.inner.knowledge.facts.bounds(size)
-            self._exported[size] = self._outer.fresh_size(int(max(low, 0)), int(high) if high < 2**63 else None, why)
+            low = 0 if may_be_zero else int(max(low, 0))
+            self._exported[size] = self._outer.fresh_size(low, int(high) if high < 2**63 else None, why)
         return self._exported[size]
 
     def export(self, tensor: Tensor) -> Tensor:
@@ -105,6 +114,9 @@ class Scope:
             result.elements = as_elements(items, tensor.elements.shape)
             result.is_known = all(item is not None for item in items)
         return result
+
+    def _needed(self) -> list[Requirement]:
+        return [entry for entry in self.inner.knowledge.requirements if entry not in self._inherited]
 
     def _is_local(self, formula: Element) -> bool:
         formula = formula.numerator if isinstance(formula, Ratio) else formula

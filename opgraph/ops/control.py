@@ -173,8 +173,9 @@ class Loop(_ControlFlow):
         counts = any(body.inputs[0] in node.inputs for node in body.nodes)
 
         def arguments(scope: Scope, carried: list[Tensor]) -> list[Tensor]:
-            is_bounded = counts and limit is not None and not ctx.known(limit <= 0)  # a bound says that it runs
-            shape, last = self.declared_shapes[0], limit - 1 if is_bounded else None
+            # A bound says that there is an iteration, so a body that has no use for one gets none.
+            shape = self.declared_shapes[0]
+            last = None if not counts or limit is None or ctx.known(limit <= 0) else limit - 1
             iteration = Tensor("iteration", TensorType(INT64, shape), is_known=True)
             iteration.elements = as_elements([scope.inner.fresh_size(0, last)], shape)
             return [iteration, self.entering_condition(), *carried, *captured]
