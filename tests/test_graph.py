@@ -47,6 +47,20 @@ def test_bad_requirements(text, message):
         g.require(text)
 
 
+@pytest.mark.parametrize("user_states_less", [False, True])
+def test_a_looser_bound_never_replaces_a_tighter_one(user_states_less):
+    g = og.Graph()
+    a, b, *others = g.input("x", "bool", ("A", "B", *(f"C{index}" for index in range(8)))).shape
+    knowledge = g.draft.knowledge
+    knowledge.require(a >= b + 5, "", "first")
+    if user_states_less:
+        g.require("A >= B")
+    for other in () if user_states_less else others:  # so many that a proof leaves out the first
+        knowledge.require(a + b >= other, "", "between")
+    knowledge.require(a >= b + 1, "", "last")
+    assert [r.node for r in g.requirements if r.node in ("first", "last")] == ["first"]
+
+
 def test_unnamed_sizes_are_distinct_and_ranks_may_be_unknown():
     g = og.Graph()
     assert str(g.input("x", "float32", (None, -1, "x_0")).type) == "float32[x_00, x_1, x_0]"

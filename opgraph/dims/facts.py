@@ -151,8 +151,11 @@ class Facts:
                     if low == high:
                         self._replacements[atom] = int(low)
                     return
+        subject = subject_of(fact)
         for name in fact.symbols:
-            self._about.setdefault(name, {})[subject_of(fact)] = fact
+            about = self._about.setdefault(name, {})
+            if is_as_tight(fact, about.get(subject, fact)):
+                about[subject] = fact
 
     def _learn_replacement(self, zero: Expr) -> None:
         """From `total == past + seq`, write later sizes without `total`."""
@@ -199,8 +202,13 @@ class Facts:
 
 
 def subject_of(condition: Condition) -> Hashable:
-    """Equal for bounds that differ only in their constant, of which the later and tighter replaces the earlier."""
+    """Equal for bounds that differ only in their constant, of which the tighter replaces the looser."""
     return condition.size.terms if isinstance(condition, Comparison) and condition.relation == ">=" else condition
+
+
+def is_as_tight(a: Condition, b: Condition) -> bool:
+    """For two conditions on one subject."""
+    return not (isinstance(a, Comparison) and isinstance(b, Comparison)) or a.size.constant <= b.size.constant
 
 
 def _is_polynomial(size: Expr) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from opgraph import dims
 from opgraph.dims import Condition, Expr, Facts, Truth
 from opgraph.dims.condition import parts_of
-from opgraph.dims.facts import subject_of
+from opgraph.dims.facts import is_as_tight, subject_of
 from opgraph.infer.memo import Memo
 from opgraph.ir import Program, Requirement, Unknown
 
@@ -118,10 +118,11 @@ def _parts(truth: Truth) -> Iterable[Truth]:
 
 
 def _tightest(entries: Iterable[Requirement]) -> list[Requirement]:
-    """A node's bound is listed only if the earlier ones did not prove it, so the last on a subject is the tightest."""
+    """Of the nodes' bounds on one subject, only the tightest. The user's all stay."""
     kept: dict[Hashable, Requirement] = {}
     for entry in entries:
         subject = subject_of(entry.condition) if entry.node is not None else (entry.condition, None)
-        kept.pop(subject, None)
-        kept[subject] = entry
+        if subject not in kept or is_as_tight(entry.condition, kept[subject].condition):
+            kept.pop(subject, None)
+            kept[subject] = entry
     return list(kept.values())
