@@ -149,3 +149,21 @@ def test_int64_is_assumed_to_fit_only_where_a_real_tensor_could_overflow_it():
     assert not chain.g.assumptions
     chain.apply(ops.Mul(), square, sizes)
     assert not holds(chain.bindings[0], chain.g.assumptions)
+
+
+@pytest.mark.parametrize("shape", [("N",), ("N", 2), (300,)])
+def test_the_nonzero_elements_of_a_filled_tensor_are_counted(shape):
+    g = og.Graph()
+    x = g.input("x", "float32", shape)
+    fills = [1, 0, 1, np.nan, -0.0]  # in one graph, where nodes of the same types share their answers
+    filled = [ops.ConstantOfShape(value=np.float32([fill]))(ops.Shape()(x)) for fill in fills]
+    g.output(**{f"y{index}": ops.NonZero()(ops.Identity()(value)) for index, value in enumerate(filled)})
+    assert not g.draft.knowledge.unknowns
+    g.output(of_x=ops.NonZero()(x))
+    assert g["of_x"].type.symbols == {"u0"}
+    for n in (0, 1, 5):
+        binding = Binding({"N": n})
+        results = og.compile(g).run({"x": np.ones(binding.shape(x.shape), "float32")})
+        for fill, (name, result) in zip(fills, results.items()):
+            assert binding.shape(g[name].shape) == result.shape
+            np.testing.assert_array_equal(result, np.nonzero(np.full(binding.shape(x.shape), fill)))

@@ -55,9 +55,8 @@ def infer_node(
 def _repeated(node: Node, inputs: Sequence[Tensor | None], name: str, origin: str) -> Node:
     outputs = []
     for index, t in enumerate(node.outputs):
-        outputs.append(
-            Tensor(name if len(node.outputs) == 1 else f"{name}.{index}", t.type, t.data, t.elements, t.is_known)
-        )
+        own = name if len(node.outputs) == 1 else f"{name}.{index}"
+        outputs.append(Tensor(own, t.type, t.data, t.elements, t.is_known, t.fill))
     return Node(name, node.op, (*inputs, *node.inputs[len(inputs) :]), tuple(outputs), origin)
 
 
@@ -130,6 +129,7 @@ def _take_outputs(ctx: Context, node: Node, results: Sequence[Tensor]) -> None:
     node.outputs = _name_outputs(node.name, [result.type for result in results])
     for output, result in zip(node.outputs, results):
         output.data, output.elements, output.is_known = result.data, result.elements, result.is_known
+        output.fill = result.fill
 
 
 def _infer_types(ctx: Context, op: Primitive, operands: Sequence[Operand | None]) -> tuple[list[DType], bool]:

@@ -12,9 +12,17 @@ from opgraph import dtypes
 from opgraph.infer import hooks
 from opgraph.infer.context import Context
 from opgraph.infer.operand import Operand, RankUnknown
-from opgraph.infer.primitive import defines
+from opgraph.infer.primitive import Primitive, defines
 from opgraph.ir import Element, Node, Tensor, TensorType
 from opgraph.ir.elements import MAX_ELEMENTS, Elements, as_elements, is_constant
+
+
+class Filled(Primitive):
+    """An operator whose one output has `fill` for every element."""
+
+    @property
+    def fill(self) -> Any:
+        raise NotImplementedError
 
 
 def small_shape(type: TensorType) -> tuple[int, ...] | None:
@@ -36,6 +44,8 @@ def elements_of(tensor: Tensor) -> Elements | None:
 
 def fill_in_values(ctx: Context, node: Node, operands: Sequence[Operand | None]) -> None:
     op, inputs = node.op, [tensor for tensor in node.inputs if tensor is not None]
+    if isinstance(op, Filled):
+        node.outputs[0].fill = op.fill.item()
     if not op.foldable or any(small_shape(output.type) is None for output in node.outputs):
         return
     if inputs and all(tensor.data is not None and tensor.data.size <= MAX_ELEMENTS for tensor in inputs):

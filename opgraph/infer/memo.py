@@ -45,8 +45,6 @@ def _values(tensor: Tensor | None) -> Hashable:
     if tensor.data is not None:
         return tensor.data.tobytes() if tensor.data.size <= MAX_ELEMENTS else tensor
     # A float goes by its text, since 0.0 equals -0.0.
-    return (
-        None
-        if tensor.elements is None
-        else tuple([repr(e) if type(e) is float else e for e in tensor.elements.ravel().tolist()])
-    )
+    if tensor.elements is None:
+        return None if tensor.fill is None else repr(tensor.fill)
+    return tuple([repr(e) if type(e) is float else e for e in tensor.elements.ravel().tolist()])

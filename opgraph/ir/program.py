@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from opgraph.dims import Condition, Truth
-from opgraph.ir.elements import Elements
+from opgraph.ir.elements import Element, Elements
 from opgraph.ir.types import TensorType
 
 
@@ -21,6 +21,7 @@ class Tensor:
     data: np.ndarray[Any, Any] | None = None  # when it is a constant
     elements: Elements | None = None  # when it is small and at least partly known from sizes
     is_known: bool = False  # it has data or all its elements, so nothing needs to run to make it
+    fill: Element = None  # the number that all its elements are, at any size
 
     @classmethod
     def constant(cls, name: str, data: np.ndarray[Any, Any]) -> Tensor:

@@ -15,6 +15,7 @@ from opgraph.dims import Size
 from opgraph.dtypes import ALL, FLOAT32, FLOATS, INT64, NUMBERS, SIGNED, DType
 from opgraph.errors import InferenceError
 from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, arithmetic, register_op
+from opgraph.infer.folding import Filled
 from opgraph.infer.rules import require_rank, scalar_value, size_from_values, vector_values
 from opgraph.ir import Element, Ratio, Shape
 from opgraph.ops.gradients import (
@@ -58,7 +59,7 @@ class Constant(Primitive):
 
 
 @register_op("ConstantOfShape")
-class ConstantOfShape(Primitive):
+class ConstantOfShape(Filled):
     """A tensor of the given shape, filled with the one element of `value`; by default, a float32 zero."""
 
     value: np.ndarray[Any, Any] | None = None

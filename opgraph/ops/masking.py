@@ -67,6 +67,8 @@ def _count_nonzero(ctx: Context, x: Operand, length: Size) -> Size:
     """Among the first `length` elements."""
     if x.tensor.data is not None and isinstance(length, int):
         return int(np.count_nonzero(x.tensor.data.ravel()[:length] != 0))
+    if x.tensor.fill is not None:  # old exporters write a range as NonZero(ConstantOfShape(n))
+        return length if x.tensor.fill else 0
     return 0 if dims.same(length, 0) else ctx.fresh_size(high=length)
 
 
