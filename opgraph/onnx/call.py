@@ -10,6 +10,7 @@ import numpy as np
 
 from opgraph import dtypes, registry
 from opgraph.builder.draft import Draft
+from opgraph.dims import Truth
 from opgraph.dtypes import DType
 from opgraph.errors import InferenceError, ModelError
 from opgraph.infer import Primitive
@@ -67,6 +68,11 @@ class Call:
         if tensor is None:
             raise ModelError(f"{self.op} {self.node!r}: its input {index} is missing")
         return tensor
+
+    def require(self, condition: Truth, why: str) -> None:
+        """What the node needs of the sizes, beyond what the nodes that take its place do."""
+        if not self.draft.knowledge.require(condition, why, self.node):
+            raise InferenceError(f"{self.op} {self.node!r}: {why}")
 
     def set_input(self, index: int, tensor: Tensor | None) -> None:
         self.inputs += [None] * (index + 1 - len(self.inputs))

@@ -14,7 +14,7 @@ from opgraph.infer import Primitive
 from opgraph.infer.attributes import identity_of
 from opgraph.ir import Node, Tensor
 from opgraph.onnx.functions import schema_of
-from opgraph.onnx.naming import CODES, NEWEST_OPSET, RENAMED
+from opgraph.onnx.naming import CODES, NEWEST_OPSET, REDUCTIONS, RENAMED
 
 _ONNX_NAMES = {ours: theirs for theirs, ours in RENAMED.items()}
 _TYPE_STRINGS = {
@@ -161,7 +161,6 @@ _lacked(29, "ScatterElements ScatterND", "reduction", "mean")
 _lacked(19, "Pad", "mode", "wrap")
 _lacked(19, "Resize", "coordinate_transformation_mode", "half_pixel_symmetric")
 _lacked(18, "ScatterElements ScatterND", "reduction", "max", "min")
-_REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 _SOFTMAXES = "Softmax LogSoftmax Hardmax"
 
 
@@ -237,7 +236,7 @@ def _no_dilations(call: Downgrade) -> None:
         call.set("dilations", None)
 
 
-@_before(18, _REDUCTIONS)
+@_before(18, REDUCTIONS)
 @_before(13, "ReduceSum")
 def _reduced_axes(call: Downgrade) -> None:
     if axes := call.take(1, "axes"):
@@ -358,7 +357,7 @@ def _indices_from_the_front(call: Downgrade) -> None:
     _need(indices and indices.data is not None and (indices.data >= 0).all(), "indices must be constants of at least 0")
 
 
-@_before(11, f"{_REDUCTIONS} {_SOFTMAXES} ReduceSum ArgMax ArgMin Compress Concat Flatten Split Squeeze Unsqueeze TopK")
+@_before(11, f"{REDUCTIONS} {_SOFTMAXES} ReduceSum ArgMax ArgMin Compress Concat Flatten Split Squeeze Unsqueeze TopK")
 def _axes_from_the_front(call: Downgrade) -> None:
     def from_the_front(axis: int) -> int:
         return axis if axis >= 0 else axis + len(call.shape()) + len(axes) * (call.op_type == "Unsqueeze")

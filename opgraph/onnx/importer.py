@@ -26,6 +26,7 @@ from opgraph.onnx.inputs import declared_dtype
 from opgraph.onnx.naming import OLDEST_OPSET, registered_name
 from opgraph.onnx.notes import Notes
 from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
+from opgraph.onnx.sequences import Sequences
 from opgraph.onnx.steps import Step, check_nesting, in_order, own_names, read_steps
 from opgraph.onnx.tensors import TensorReader
 
@@ -39,6 +40,7 @@ class Shared:
         self.reads_weights = reads_weights
         self.tensors, self.functions, self.operators = TensorReader(path), ModelFunctions(model), Operators()
         self.node_names: set[str] = set()
+        self.sequences = Sequences()
         self._routes: dict[tuple[str, str, int], tuple[str | None, Sequence[Adapter]]] = {}
 
     def route(self, domain: str, op_type: str, version: int) -> tuple[str | None, Sequence[Adapter]]:
@@ -102,6 +104,7 @@ class Scope:
             draft.outputs[draft.unused_name(value.name) if is_repeated else value.name] = self.result(value.name)
         if self.notes:
             self.notes.finish(draft, self.values)
+        self.shared.sequences.drop_unread(draft)
 
     def result(self, name: str) -> Tensor:
         if name not in self.values:
@@ -127,7 +130,8 @@ class Scope:
         except UnsupportedError as error:
             results = self._foreign(step, node or self._node_name(step), inputs, attributes, names, str(error))
         except InferenceError as error:
-            if all(tensor is None or tensor.type.dtype is not dtypes.UNKNOWN for tensor in inputs):
+            is_typed = all(tensor is None or tensor.type.dtype is not dtypes.UNKNOWN for tensor in inputs)
+            if is_typed or self.shared.sequences.is_read_by(step, inputs):
                 raise
             why = f"the dtype of an input is unknown ({error})"
             results = self._foreign(step, node, inputs, attributes, names, why)
@@ -157,6 +161,11 @@ class Scope:
         # An operator that a user registered replaces the model's function, but a built-in does not.
         function = None if op and step.domain else self.shared.functions.called_by(step)
         if function is None and op is None:
+            if self.shared.sequences.is_read_by(step, inputs):
+                numbers = {key: attribute.i for key, attribute in attributes.items()}
+                return self.shared.sequences.read(
+                    Call(self.draft, self.shared.operators, node, step.op_type, inputs, numbers, names)
+                )
             function = standard_body(step, self.opsets, attributes, inputs)
         if function is not None:
             return self._named(self.inline(function, node, inputs, attributes, step.outputs), names, inputs)
@@ -247,7 +256,10 @@ class Scope:
             keeps_shape=not step.domain and step.op_type in _KEEP_SHAPE and any(inputs[:1]),
         )
         operands = [tensor for tensor in (*inputs, *map(self.values.get, step.captures)) if tensor is not None]
-        return self.draft.add_node(op, operands, node, names).outputs
+        added = self.draft.add_node(op, operands, node, names)
+        if not self.notes:  # a saved graph comes back as it was
+            self.shared.sequences.remember(added)
+        return added.outputs
 
     def _declared_dtype(self, name: str) -> DType:
         """The only use of value_info: its shapes are too often stale."""
@@ -354,6 +366,6 @@ def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:
 
 def _advice(step: Step, version: int) -> str:
     if schema_of(step.domain, step.op_type, version) and ("Sequence" in step.op_type or "Optional" in step.op_type):
-        return "sequences and optionals are not supported"
+        return "sequences and optionals are not supported, but for constant positions in a split or a list"
     name = registered_name(step.domain, step.op_type)
     return f"no such operator is registered; define it with @og.register_op({name!r}) and a kernel, then load again"

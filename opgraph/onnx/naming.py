@@ -16,6 +16,9 @@ OWN_VERSION = 1
 # ONNX's operators whose plain names belong to founding operators.
 RENAMED = {"MaxPool": "MaxPoolND", "Unique": "UniqueND"}
 
+# The reductions whose axes became an input in opset 18. ReduceSum's did in 13.
+REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
+
 
 def plain_domain(domain: str) -> str:
     """The standard domain has two spellings."""

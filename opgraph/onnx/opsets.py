@@ -12,10 +12,10 @@ from typing import TypeAlias
 from opgraph import dims
 from opgraph.builder import Graph
 from opgraph.dtypes import FLOAT32, INT64, DType
-from opgraph.errors import InferenceError, UnsupportedError
+from opgraph.errors import UnsupportedError
 from opgraph.ir import Tensor
 from opgraph.onnx.call import Call
-from opgraph.onnx.naming import NEWEST_OPSET
+from opgraph.onnx.naming import NEWEST_OPSET, REDUCTIONS
 from opgraph.onnx.tensors import dtype_of
 
 # Changes the call; or adds nodes in its place, and returns their results.
@@ -94,8 +94,7 @@ def _equal_parts(call: Call) -> None:
     shape, axis = call.input(0).type.shape or (), call.attributes.get("axis", 0)
     if -len(shape) <= axis < len(shape):
         why = f"axis {axis} of x, of size {shape[axis]}, must split into {count} equal parts"
-        if not call.draft.knowledge.require(shape[axis] % count == 0, why, call.node):
-            raise InferenceError(f"Split {call.node!r}: {why}")
+        call.require(shape[axis] % count == 0, why)
 
 
 def _never_training(call: Call) -> None:
@@ -184,7 +183,6 @@ def _scan_each_sample(call: Call) -> None:
     call.attributes = {"body": sample, "num_scan_inputs": len(operands) - captured, "captured": captured}
 
 
-_REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 _NAME_DTYPES = (
     "Bernoulli BitCast BlackmanWindow Cast DequantizeLinear EyeLike HammingWindow HannWindow MelWeightMatrix "
     "Multinomial QuantizeLinear RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
@@ -194,8 +192,8 @@ _STILL = NEWEST_OPSET + 1
 # (operators, the first opset that no longer needs the adapter, the adapter)
 _HISTORY: list[tuple[str, int, Adapter]] = [
     (_NAME_DTYPES, _STILL, _dtype_attributes),
-    (f"{_REDUCTIONS} ReduceSum Squeeze", 13, _no_axes_means_all),
-    (_REDUCTIONS, 18, _to_inputs(axes=1)),
+    (f"{REDUCTIONS} ReduceSum Squeeze", 13, _no_axes_means_all),
+    (REDUCTIONS, 18, _to_inputs(axes=1)),
     ("ReduceSum Squeeze Unsqueeze", 13, _to_inputs(axes=1)),
     ("BatchNormalization", 9, _statistics_per_element),
     ("BatchNormalization", 14, _training_by_outputs),
