@@ -18,7 +18,9 @@ from opgraph.errors import GradientError, GraphError, InferenceError, OpGraphErr
 from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ops import Identity
+from opgraph.ops.capturing import capturing
 from opgraph.ops.gradients import full_like, known, sum_to
+from opgraph.ops.pullback import ancestry
 
 
 def grad(graph: Graph, of: str | Value, wrt: str | Value | Iterable[str | Value], *, prefix: str = "grad_") -> Graph:
@@ -36,7 +38,7 @@ def grad(graph: Graph, of: str | Value, wrt: str | Value | Iterable[str | Value]
     for name in sources.keys() & graph.draft.outputs.keys():
         raise GradientError(f"the graph has an output named {name!r} already; choose other names with prefix=")
 
-    forward = _Forward(graph, target, list(sources.values()))
+    forward = _Forward(capturing(graph, sources.values()), target, list(sources.values()))
     kept, demands = set(forward.draft.nodes), forward.graph.requirements
     backward = _Backward(forward.graph, forward.varying)
     backward.run(forward[target])
@@ -56,17 +58,6 @@ def _named(graph: Graph, value: str | Value, role: str) -> tuple[str, Tensor]:
     return name, tensor
 
 
-def _ancestry(nodes: Sequence[Node], tensors: Iterable[Tensor]) -> set[Node]:
-    """The nodes that the tensors are computed by."""
-    needed: set[Tensor | None] = set(tensors)
-    found = set()
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            found.add(node)
-            needed.update(node.inputs)
-    return found
-
-
 class _Forward(Copier):
     """The graph with the named constants as inputs, and with formulas spelled out where their gradient is needed."""
 
@@ -81,7 +72,7 @@ class _Forward(Copier):
                     type = tensor.type
                     self.now[tensor] = self.draft.add_input(tensor.name, type.dtype, type.shape, tensor.data)
                 self.varying.add(self[tensor])
-        upstream, named = _ancestry(graph.draft.nodes, [target]), set(sources)
+        upstream, named = ancestry(graph.draft.nodes, [target]), set(sources)
         for node in self.nodes():
             if node in upstream:
                 self._follow(node)
@@ -98,7 +89,8 @@ class _Forward(Copier):
         elif defines(node.op, "expand") and not defines(node.op, "grad"):
             self._spell_out(node, inputs)
         else:
-            self.varying.update(tensor for tensor in self.copy(node).outputs if tensor.type.dtype in FLOATS)
+            outputs = self.copy(node, outputs=node.op.outputs_for_grad).outputs
+            self.varying.update(tensor for tensor in outputs if tensor.type.dtype in FLOATS)
 
     def _spell_out(self, node: Node, inputs: Sequence[Tensor | None]) -> None:
         try:
@@ -193,7 +185,7 @@ class _Backward:
 
 def _without_unused(g: Graph, kept: set[Node], demands: Sequence[Requirement]) -> Graph:
     """A rule gives a gradient for every input. Those that nobody wants go, with all that their nodes required."""
-    kept = kept | _ancestry(g.draft.nodes, g.draft.outputs.values())
+    kept = kept | ancestry(g.draft.nodes, g.draft.outputs.values())
     copier = Copier(g)
     copier.copy_inputs()
     for node in copier.nodes():

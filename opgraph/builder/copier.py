@@ -44,9 +44,10 @@ class Copier:
             yield node
         self._state(stated[len(self._source.nodes)])
 
-    def copy(self, node: Node, op: Primitive | None = None) -> Node:
+    def copy(self, node: Node, op: Primitive | None = None, outputs: int = 0) -> Node:
+        """With another operator, if one is given, and with at least so many outputs."""
         inputs = [tensor and self[tensor] for tensor in node.inputs]
-        names = [tensor.name for tensor in node.outputs]
+        names = [tensor.name for tensor in node.outputs] + [""] * (outputs - len(node.outputs))
         copy = self.draft.add_node(op or node.op, inputs, node.name, names, node.origin)
         self.replace(node, copy.outputs)
         return copy

@@ -36,6 +36,7 @@ class Primitive:
     # Input -> the dtypes that it takes, or the input whose dtype it shares. An input not listed takes any.
     dtypes: ClassVar[DTypeTable] = {}
     optional_outputs: ClassVar[int] = 0  # this many trailing outputs come only when asked for with `outputs=`
+    outputs_for_grad: ClassVar[int] = 0  # `grad` reads this many outputs, so og.grad asks for the optional ones too
     variadic_outputs: ClassVar[bool] = False  # the result is a tuple even when there is one output
     moves: ClassVar[tuple[str, ...]] = ()  # the outputs hold nothing but elements of these inputs, and zeros
     host_inputs: ClassVar[tuple[str, ...]] = ()  # kernels get these as NumPy arrays on every device

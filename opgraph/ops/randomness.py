@@ -10,7 +10,7 @@ from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, FLOAT32, FLOATS, INDICES, INT32, DType
 from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_scalar
-from opgraph.ir import Shape, Tensor, TensorType
+from opgraph.ir import Shape
 from opgraph.ops.gradients import (
     apply,
     cast_like,
@@ -135,6 +135,7 @@ class Dropout(Random):
     dtypes = {"x": FLOATS, "ratio": FLOATS, "training_mode": (BOOL,)}
     host_inputs = ("ratio", "training_mode")
     optional_outputs = 1
+    outputs_for_grad = 2  # another node would draw another mask
 
     def infer_type(self, ctx: Context, x: Operand, *_: Operand | None) -> tuple[DType, DType]:
         return x.dtype, BOOL
@@ -160,17 +161,8 @@ class Dropout(Random):
         training, dropped = (
             apply("Reshape", each, []) for each in (training_mode, g.constant(0.5) if ratio is None else ratio)
         )
-        dx = where(y[1] if len(y) > 1 else _ask_for_mask(y[0]), dy[0]) / cast_like(1 - where(training, dropped), x)
+        dx = where(y[1], dy[0]) / cast_like(1 - where(training, dropped), x)
         if ratio is None:
             return dx, None
         dratio = apply("ReduceSum", cast_like(dy[0] * y[0], ratio), keepdims=False) / (1 - dropped)
         return dx, reshape_like(where(training, dratio), ratio)
-
-
-def _ask_for_mask(y: Value) -> Value:
-    """Gives the node that made y its second output. Another node would draw another mask."""
-    draft = y.graph.draft
-    node = next(node for node in draft.nodes if y.tensor in node.outputs)
-    mask = draft.adopt(Tensor(draft.unused_name("mask"), TensorType(BOOL, y.type.shape)))
-    node.outputs += (mask,)
-    return Value(y.graph, mask)

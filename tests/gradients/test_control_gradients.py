@@ -5,7 +5,6 @@ import onnx.parser
 import pytest
 
 import opgraph as og
-from opgraph.ops.capturing import capturing
 from opgraph.testing.gradients import gradient_fault
 
 RANDOM = np.random.default_rng(0)
@@ -107,7 +106,7 @@ def test_a_weight_that_subgraphs_read(text):
     model.graph.input.pop()
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(3), "w"))
     g = og.load(model)
-    results = og.compile(og.grad(capturing(g, [g["w"].tensor]), of, "w")).run(feeds)
+    results = og.compile(og.grad(g, of, "w")).run(feeds)
     assert expected["grad_w"].all()
     for name, wanted in expected.items():
         np.testing.assert_allclose(results[name], wanted)
