@@ -36,7 +36,7 @@ class Plugins:
         self._thread = threading.local()
 
     def enable(self) -> None:
-        self.are_pending = not os.environ.get("OPGRAPH_NO_PLUGINS")
+        self.are_pending = True
 
     def load(self, lacks: Callable[[], bool] = lambda: False) -> None:
         """Load all. But from inside one, which is half made, load others only while it `lacks` something."""
@@ -77,7 +77,7 @@ class Plugins:
 
     def _scan(self) -> list[EntryPoint]:
         found: dict[str, list[EntryPoint]] = {}
-        for distribution in _likely_distributions():
+        for distribution in () if os.environ.get("OPGRAPH_NO_PLUGINS") else _likely_distributions():
             try:
                 if entries := list(distribution.entry_points.select(group=GROUP)):
                     found.setdefault(distribution.name, entries)  # the first on the path is the one imported

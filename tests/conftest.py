@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 import opgraph as og
 
 pytest_plugins = ["pytester"]
+os.environ["OPGRAPH_NO_PLUGINS"] = "1"  # whatever else is installed, these test the built-ins
 
 
 @pytest.fixture(autouse=True)

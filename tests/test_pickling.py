@@ -71,12 +71,16 @@ MODULES = {
         """,
     "their_kernels": """
         import threading, their_op
-        lock = threading.Lock()  # so that these cannot go by value
+        lock = threading.Lock()  # so that the globals cannot go by value
 
-        @og.register_kernel("Theirs")
-        def theirs(xp, op, x):
-            with lock:
-                return x + 100
+        def adding(amount):
+            def kernel(xp, op, x):
+                with lock:
+                    return x + amount
+
+            return kernel
+
+        og.register_kernel("Theirs")(adding(100))
         """,
     "their_abs": """
         @og.register_kernel("Abs", priority=20)
@@ -87,7 +91,7 @@ MODULES = {
 }
 
 SCRIPT = """
-    import cloudpickle, enum, their_kernels, their_abs
+    import cloudpickle, enum, functools, their_kernels, their_abs
 
     class Sign(enum.Enum):
         PLUS, MINUS = 1, -1
@@ -113,7 +117,11 @@ SCRIPT = """
         def infer_shape(self, ctx, x):
             return x.shape
 
-    og.register_kernel("Square")(lambda xp, op, x: x * x)
+    @functools.cache
+    def two(steps=2):
+        return steps and 1 + two(steps - 1)
+
+    og.register_kernel("Square")(lambda xp, op, x: x ** two())
 
     @og.register_kernel("Cube")
     class Cubing(og.KernelMod):

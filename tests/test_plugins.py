@@ -228,7 +228,7 @@ og.save(g, "sparsemax.onnx")
 @pytest.mark.slow
 def test_the_example_works_once_it_is_installed(tmp_path):
     def python(*arguments):
-        environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+        environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "OPGRAPH_NO_PLUGINS": ""}
         done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True)
         assert done.returncode == 0, (done.stdout + done.stderr).decode()
         return done.stdout.decode()

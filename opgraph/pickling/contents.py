@@ -28,7 +28,7 @@ def attributes(op: Primitive) -> dict[str, Any]:
 def digest(definition: object) -> bytes:
     """Equal, in any process, for the same code over the same values. What can be imported counts by its name."""
     total = hashlib.sha256()
-    for part in _walk(definition, lambda named: not _is_importable(named), _module_by_value):
+    for part in _walk(definition, lambda named: not is_importable(named), module_goes_by_value):
         if type(part) in _ATOMS:
             total.update(ascii(part).encode())
         elif isinstance(part, np.ndarray) and not part.dtype.hasobject:
@@ -40,7 +40,7 @@ def digest(definition: object) -> bytes:
 def needs_cloudpickle(value: object) -> bool:
     """Not so if it holds operators, as a graph does: those bring their own definitions."""
     parts = list(_walk(value, lambda named: False))
-    is_local = any(isinstance(part, _NAMED) and not _is_importable(part) for part in parts)
+    is_local = any(isinstance(part, _NAMED) and not is_importable(part) for part in parts)
     return is_local and not any(isinstance(part, Primitive) for part in parts)
 
 
@@ -67,15 +67,15 @@ def _module_of(named: Any) -> str:
     return (named.__name__ if isinstance(named, ModuleType) else named.__module__) or ""
 
 
-def _module_by_value(name: str) -> bool:
+def module_goes_by_value(name: str) -> bool:
     listed = sys.modules["cloudpickle"].list_registry_pickle_by_value() if "cloudpickle" in sys.modules else ()
     is_listed = any(f"{name}.".startswith(f"{package}.") for package in listed)
     return is_listed or name in ("__main__", "__mp_main__") or name not in sys.modules
 
 
-def _is_importable(named: Any) -> bool:
+def is_importable(named: Any) -> bool:
     module = _module_of(named)
-    if _module_by_value(module):
+    if module_goes_by_value(module):
         return False
     if isinstance(named, ModuleType) or module == "builtins":
         return True

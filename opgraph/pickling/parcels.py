@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
-import io
 import pickle
 import weakref
 from typing import Any, TypeAlias
@@ -13,7 +11,8 @@ import attrs
 from opgraph import registry
 from opgraph.errors import RegistryError
 from opgraph.infer import Primitive
-from opgraph.pickling.contents import attributes, digest
+from opgraph.pickling.by_value import dumps
+from opgraph.pickling.contents import digest
 from opgraph.registry import KernelRecord
 
 Definition: TypeAlias = type[Primitive] | KernelRecord
@@ -69,24 +68,3 @@ def _digest_of(definition: Definition) -> bytes:
     if isinstance(definition, KernelRecord):
         return digest((definition.name, definition.factory, definition.dtypes, definition.priority))
     return digest(definition)
-
-
-def dumps(value: object, what: str) -> bytes:
-    """By reference where it can be imported, and otherwise by value."""
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, Primitive):  # without its definitions, one of which may be the value itself
-                state = {**attributes(part), "identity": part.identity}
-                return copyreg.__newobj__, (type(part),), state  # type: ignore[attr-defined]
-            return super().reducer_override(part)
-
-    file = io.BytesIO()
-    try:
-        Pickler(file).dump(value)
-    except Exception as error:
-        raise RegistryError(
-            f"cannot pickle {what}: {error}. Define it at the top of a module that the other process can import"
-        ) from error
-    return file.getvalue()

@@ -12,8 +12,9 @@ import attrs
 
 from opgraph import registry
 from opgraph.infer.primitive import Primitive, defines, resolve_annotations
+from opgraph.pickling.by_value import dumps
 from opgraph.pickling.contents import attributes, needs_cloudpickle, words_in
-from opgraph.pickling.parcels import Definition, Parcel, dumps, origin_of
+from opgraph.pickling.parcels import Definition, Parcel, origin_of
 from opgraph.pickling.receiving import Consignment, receive, restore_op
 from opgraph.registry import KernelRecord, OpRecord
 
