@@ -385,6 +385,10 @@ def _attributes(values: dict[str, Any], schema: onnx.defs.OpSchema) -> list[Attr
         kind = cast(Any, schema.attributes[name].type).value
         if kind in (AttributeProto.FLOAT, AttributeProto.TENSOR) or (kind == AttributeProto.FLOATS and value):
             written.append(write_attribute(name, value))
+        elif kind == AttributeProto.INT and isinstance(value, float):  # the seed of Dropout, unlike the other seeds
+            if not value.is_integer() or abs(value) >= 2**63:
+                raise UnsupportedError(f"{schema.name} cannot be saved: ONNX needs a whole {name}, not {value}")
+            written.append(helper.make_attribute(name, int(value)))
         elif kind != AttributeProto.GRAPH:
             plain = CODES[value] if isinstance(value, np.dtype) else int(value) if isinstance(value, bool) else value
             written.append(helper.make_attribute(name, plain, attr_type=kind))

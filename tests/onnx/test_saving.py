@@ -337,3 +337,16 @@ class TestFiles:
             assert len(list(path.parent.iterdir())) == 2
         round_trip(loaded, path)  # over the very file that it has mapped
         assert_onnxruntime_agrees(g, path, x=np.ones(1, "float32"))
+
+
+def test_the_seed_of_dropout_is_a_whole_number_in_onnx(tmp_path):
+    def dropping(seed):
+        g = og.Graph()
+        g.output(y=ops.Dropout(seed=seed)(g.input("x", "float32[64]"), 0.5, True))
+        return g
+
+    og.save(dropping(7), tmp_path / "model.onnx")
+    saved, written = (og.compile(g).run({"x": [1] * 64})["y"] for g in (og.load(tmp_path / "model.onnx"), dropping(7)))
+    np.testing.assert_array_equal(saved, written)
+    with pytest.raises(og.UnsupportedError, match=r"whole seed, not 0\.5"):
+        og.save(dropping(0.5), tmp_path / "model.onnx")
