@@ -1,4 +1,4 @@
-"""What inference needs from later layers. The package's `__init__` hands these in."""
+"""What inference needs from later layers. `_wiring` hands these in."""
 
 from __future__ import annotations
 

@@ -271,8 +271,11 @@ class Scope:
     def _add_bodies(self, call: Call, graphs: Mapping[str, GraphProto], captures: Sequence[str]) -> None:
         """Make each graph attribute a Graph, whose last inputs are the outer values that the node passes on."""
         outer = {name: self.values[name] for name in captures if name in self.values}
+        # What a node computes is no constant of the body's: a run that breaks an assumption may change it.
+        constants = {tensor for tensor in outer.values() if tensor.data is not None}
+        constants = constants and constants.difference(*(node.outputs for node in self.draft.nodes))
         for is_vague in (True,) if self.is_vague else (False, True):
-            captured = {name: tensor for name, tensor in outer.items() if is_vague or tensor.data is None}
+            captured = {name: tensor for name, tensor in outer.items() if is_vague or tensor not in constants}
             try:
                 bodies = {key: self._body(g, call, outer, captured, is_vague) for key, g in graphs.items()}
                 break

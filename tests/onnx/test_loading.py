@@ -254,3 +254,15 @@ def test_the_backend_runs_one_node():
     assert backend.supports_device("CPU")
     assert not backend.supports_device("TPU")
     assert backend.run_node(helper.make_node("Neg", ["x"], ["y"]), [np.int32([1])])["y"].tolist() == [-1]
+
+
+def test_a_subgraph_sees_the_real_sizes_of_a_run_that_breaks_an_assumption():
+    g = og.load(
+        text("""(float[N,4,M] x, bool c) => (int64[] y) <int64[1] rest = {-1}> {
+            n = Shape<end=1>(x) m = Shape<start=2>(x) rows = Mul(n, m) target = Concat<axis=0>(rows, rest)
+            matrix = Reshape(x, target) width = Shape<start=1>(matrix)
+            y = If(c) <then_branch = a () => (int64[] p) { p = Abs(width) },
+                       else_branch = b () => (int64[] q) { q = Neg(width) }> }""")
+    )
+    assert run(g, x=np.ones((2, 4, 1), "float32"), c=True) == {"y": [4]}
+    assert run(g, x=np.ones((2, 4, 0), "float32"), c=True) == {"y": [0]}  # 0 rows copies N
