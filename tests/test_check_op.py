@@ -379,6 +379,35 @@ def test_a_formula_has_its_gradient_checked():
     assert quickly("Planted", MATRIX, "float32[C]", reference=lambda a, b: a * b + a).gradient.startswith("for a, b")
 
 
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        (lambda self, g, dy, y, x: dy.no_such_thing, "its gradient rule fails"),
+        (lambda self, g, dy: dy, "grad must take"),
+        (lambda self, g, dy, y, x: (dy, dy), "grad must give"),
+        (lambda self, g, dy, y, x: 1.0, "must be a value"),
+        (lambda self, g, dy, y, x: g.apply("Cast", dy, to="float16"), "is float16"),
+        (lambda self, g, dy, y, x: None, "is 0 on cpu"),
+        (lambda self, g, dy, y, x: dy * x, "finite differences give"),
+    ],
+)
+def test_a_faulty_gradient_rule_is_a_failure(rule, words):
+    declare(grad=rule)
+    kernel(lambda xp, op, x: x * x, dtypes=["float32"])
+    error = failure("Planted", VECTOR, examples=4)
+    assert error.check == "gradient" and words in str(error)
+
+
+def test_a_lacking_gradient_is_reported_and_ties_are_no_fault():
+    declare(
+        infer_shape=lambda self, ctx, x, k: x.shape,
+        grad=lambda self, g, dy, y, x, k: (dy * k, NotImplemented),
+    )
+    kernel(lambda xp, op, x, k: x * k)
+    assert "none for k" in quickly("Planted", VECTOR, VECTOR).gradient
+    assert "for x" in quickly("TopK", np.zeros((2, 4), "float32"), np.array([3])).gradient
+
+
 def test_indices_are_guessed_in_range():
     def infer_shape(self, ctx, x, indices):
         ctx.require(x.rank >= 1, "x must have rows")

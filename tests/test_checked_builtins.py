@@ -22,7 +22,7 @@ def graph(function, *types):
 def if_():
     first = graph(lambda g, x: [x + x], "float32[N, C]")
     second = graph(lambda g, x: [-x], "float32[N, C]")
-    return og.ops.If(then_branch=first, else_branch=second), "bool[]", "float32[N, C]"
+    return og.ops.If(then_branch=first, else_branch=second, captured=1), "bool[]", "float32[N, C]"
 
 
 def loop():

@@ -120,7 +120,7 @@ def _name_and_attributes(op: Any, given: Mapping[str, Any]) -> tuple[str, dict[s
         raise SpecError(f"check_op takes an operator's name, its class or an instance, not {op!r:.80}")
     if "signature" not in vars(inferer):
         raise RegistryError(f"{inferer.__name__} is not registered; decorate it with @og.register_op(name)")
-    changed = [] if op is inferer else [text.partition("=")[0] for text in op.format_attributes()]
+    changed = [] if op is inferer else [text.partition("=")[0].strip() for text in op.format_attributes()]
     return inferer.op_name, {name: getattr(op, name) for name in changed} | dict(given)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import attrs
@@ -22,6 +23,7 @@ from opgraph.ir import Tensor
 
 _STEP_AND_TOLERANCE = {FLOAT64: (1e-6, 1e-5), FLOAT32: (2e-3, 2e-2)}
 _Feeds = Mapping[str, HostArray]
+_Gradients = Mapping[str, _Feeds]  # by device
 
 
 def gradient_fault(
@@ -36,30 +38,24 @@ def gradient_fault(
     if not names or not any(y.dtype in FLOATS for y in graph.outputs.values()):
         return None
 
-    def differentiate(dtype: DType) -> tuple[_Probe, dict[str, dict[str, HostArray]]]:
-        probe = _Probe(graph, feeds, names, dtype)
-        derived = grad(probe.weighted, of=probe.total, wrt=names, prefix="d/")
-        return probe, {device: _run(derived, probe.feeds | probe.weights, device) for device in devices}
-
     try:
-        probe, results = differentiate(FLOAT64)
+        probe = _Probe(graph, feeds, names, FLOAT64)
+        results = probe.gradients(devices) if probe.keeps_precision else None
     except GradientError:
         raise
     except OpGraphError:
-        probe, results = differentiate(FLOAT32)
+        results = None
+    if results is None:
+        probe = _Probe(graph, feeds, names, FLOAT32)
+        results = probe.gradients(devices)
     for name in names:
-        x = probe.feeds[name]
-        for index in probe.random.permutation(x.size)[:probes]:
-            low, high = probe.slopes(name, index)
-            for device, result in results.items():
-                if result[f"d/{name}"].shape != x.shape:
-                    return f"the gradient for {name} has the shape {result[f'd/{name}'].shape}, not {x.shape}"
-                said = float(result[f"d/{name}"].flat[index])
-                is_right = low <= said <= high or np.isnan(low) or (not np.isfinite(said) and probe.is_singular)
-                if not is_right and probe.confirms(name, index, low, high, said):
-                    place = ", ".join(map(str, np.unravel_index(index, x.shape)))
-                    found = f"finite differences give {(low + high) / 2:.6g}"
-                    return f"the gradient for {name}[{place}] is {said:.6g} on {device}, but {found}"
+        shape = probe.feeds[name].shape
+        for result in (result[name] for result in results.values() if result[name].shape != shape):
+            return f"the gradient for {name} has the shape {result.shape}, not {shape}"
+        for index in probe.random.permutation(math.prod(shape))[:probes]:
+            wrong = probe.fault(results, name, index)
+            if wrong and not probe.is_right_off_ties(results, name, index):
+                return wrong
     return None
 
 
@@ -68,6 +64,7 @@ class _Probe:
 
     def __init__(self, graph: Graph, feeds: _Feeds, wrt: Sequence[str], dtype: DType) -> None:
         self.random = np.random.default_rng(0)
+        self._graph, self._wrt, self._dtype = graph, wrt, dtype
         self._step, self._tolerance = _STEP_AND_TOLERANCE[dtype]
         g = self.weighted = _in_dtype(graph, dtype, wrt)
         self.feeds = {**g.draft.defaults, **{name: _converted(np.asarray(x), dtype) for name, x in feeds.items()}}
@@ -75,6 +72,7 @@ class _Probe:
         self._forward: Callable[[_Feeds], _Feeds] = compile(g, tuned=False, outputs=floats).run
         self._outputs = self._forward(self.feeds)
         self.is_singular = not all(np.isfinite(y).all() for y in (*self._outputs.values(), *self.feeds.values()))
+        self.keeps_precision = all(y.dtype == dtype for y in self._outputs.values())
         self.weights: dict[str, HostArray] = {}
         terms = []
         for name, y in self._outputs.items():
@@ -85,10 +83,36 @@ class _Probe:
             terms.append(g.apply("Cast", g.apply("ReduceSum", weighted, keepdims=False), to=dtype))
         self.total = functools.reduce(operator.add, terms)
 
-    def confirms(self, name: str, index: int, low: float, high: float, said: float) -> bool:
-        """Whether a shorter step also rules out what was said, and finds the same slope. At a jump, it does not."""
-        closer_low, closer_high = self.slopes(name, index, 0.25)
-        return closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high
+    def gradients(self, devices: Iterable[str]) -> _Gradients:
+        derived = grad(self.weighted, of=self.total, wrt=self._wrt, prefix="d/")
+        results = {device: _run(derived, self.feeds | self.weights, device) for device in devices}
+        return {device: {name: result[f"d/{name}"] for name in self._wrt} for device, result in results.items()}
+
+    def fault(self, results: _Gradients, name: str, index: int) -> str | None:
+        low, high = self.slopes(name, index)
+        for device, result in results.items():
+            said = float(result[name].flat[index])
+            if low <= said <= high or np.isnan(low) or (not np.isfinite(said) and self.is_singular):
+                continue
+            closer_low, closer_high = self.slopes(name, index, 0.25)  # at a jump, a shorter step finds another slope
+            if closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high:
+                place = ", ".join(map(str, np.unravel_index(index, result[name].shape)))
+                found = f"finite differences give {(low + high) / 2:.6g}"
+                return f"the gradient for {name}[{place}] is {said:.6g} on {device}, but {found}"
+        return None
+
+    def is_right_off_ties(self, results: _Gradients, name: str, index: int) -> bool:
+        """Where several elements tie, a right gradient need not lie between one element's two slopes."""
+        equals = sum(np.count_nonzero(abs(self.feeds[x]) == abs(self.feeds[name].flat[index])) for x in self._wrt)
+        if equals < 2 or not all(np.isfinite(result[name].flat[index]) for result in results.values()):
+            return False
+        reach = min(1e4 * self._step, 0.1)
+        apart = {x: self.feeds[x] + self.random.uniform(0, reach, self.feeds[x].shape) for x in self._wrt}
+        try:
+            probe = _Probe(self._graph, self.feeds | apart, self._wrt, self._dtype)
+            return probe.fault(probe.gradients(results), name, index) is None
+        except OpGraphError:
+            return False
 
     def slopes(self, name: str, index: int, reach: float = 1) -> tuple[float, float]:
         """Bounds for the derivative. At a kink, anything between the two sides is right. NaN if there is none."""

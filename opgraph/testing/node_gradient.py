@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from opgraph.builder import Graph
@@ -11,6 +12,9 @@ from opgraph.testing.drawing import data_inputs
 from opgraph.testing.faults import Fault, without_origin
 from opgraph.testing.gradients import gradient_fault
 from opgraph.testing.harness import Feeds
+
+# Any other GradientError says that a rule is lacking.
+_FAULTY_RULE = re.compile(r"fails: |grad must |the gradient for \S+ (is|must) ")
 
 
 def check_gradient(graphs: Sequence[Graph], feeds: Feeds, devices: Sequence[str]) -> dict[str, str | None]:
@@ -26,13 +30,16 @@ def check_gradient(graphs: Sequence[Graph], feeds: Feeds, devices: Sequence[str]
         if x and x.type.dtype in FLOATS and f"input{index}" in data and x.elements is None
     }
 
+    if not node.op.foldable and getattr(node.op, "seed", None) is None:
+        return dict.fromkeys(names.values(), "it is random, and has no seed")
+
     def check(wrt: list[str]) -> dict[str, str | None]:
         try:
             wrong = gradient_fault(g, {name: feeds[name] for name in g.inputs}, devices, wrt)
         except OpGraphError as error:
             if isinstance(error, NoKernelError) and str(error).startswith(node.label):
                 return {names[name]: "finite differences need a CPU kernel for float64 or float32" for name in wrt}
-            if not isinstance(error, GradientError) or "has no gradient" not in str(error):
+            if not isinstance(error, GradientError) or _FAULTY_RULE.search(str(error)):
                 raise Fault("gradient", without_origin(error)) from error
             if len(wrt) > 1:
                 return {input: why for name in wrt for input, why in check([name]).items()}

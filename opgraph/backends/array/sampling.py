@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from opgraph import ops
+from opgraph.backends.array.argmax import first_winner
 from opgraph.backends.array.common import array_kernel, in_float32
 from opgraph.backends.array.interpolation import Images, Tap, cubic_taps, linear_taps, working_dtype
 from opgraph.backends.array.tiling import tiles
@@ -170,7 +171,7 @@ def max_roi_pool_argmax(xp: ArrayModule, op: ops.MaxRoiPoolArgmax, x: Array, roi
     counted = Images(xp, xp.arange(1, x.size + 1).reshape(x.shape), INT64)  # from 1, since 0 is outside
     for tile, image, cells in _bin_cells(xp, op, x, rois, stream):
         values, positions = (source.read(image, cells) for source in (images, counted))
-        winner = values.reshape(-1, *values.shape[2:]).argmax(axis=0)
+        winner = first_winner(xp, values.reshape(-1, *values.shape[2:]), 0, largest=True)
         y[tile] = xp.take_along_axis(positions.reshape(-1, *winner.shape), winner[None], axis=0)[0]
     return xp.moveaxis(y - 1, -1, 1)
 
