@@ -16,6 +16,7 @@ from opgraph.infer.windows import OnnxWindowed, Window, window_counts
 from opgraph.ir import Shape
 from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, recast, reshape_like, sum_over, where
 from opgraph.ops.interpolation import Reading, Taps, near, reshaped
+from opgraph.ops.window_formulas import correlated, filter_gradient, spread
 
 __all__ = ["Col2Im", "Conv", "ConvGradFilter", "ConvGradInput", "ConvTranspose", "DeformConv", "MaxUnpool"]
 
@@ -218,6 +219,10 @@ class ConvGradInput(ConvolutionGrad):
         self.require_operands(ctx, x, w, dy)
         return x.shape
 
+    def expand(self, g: Graph, x: Value, w: Value, dy: Value) -> Value:
+        adjoint = correlated if self.transposed else spread
+        return adjoint(dy, w, self.image_windows(x.shape[2:], w.shape[2:]), self.group)
+
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, w: Value, dy: Value) -> _Gradients:
         return None, recast(self, ConvGradFilter)(ddx, w, dy), self.forward(ddx, w)
 
@@ -229,6 +234,10 @@ class ConvGradFilter(ConvolutionGrad):
     def infer_shape(self, ctx: Context, x: Operand, w: Operand, dy: Operand) -> Shape:
         self.require_operands(ctx, x, w, dy)
         return w.shape
+
+    def expand(self, g: Graph, x: Value, w: Value, dy: Value) -> Value:
+        image, cells = (dy, x) if self.transposed else (x, dy)
+        return filter_gradient(image, cells, self.image_windows(x.shape[2:], w.shape[2:]), self.group)
 
     def grad(self, g: Graph, ddw: Value, dw: Value, x: Value, w: Value, dy: Value) -> _Gradients:
         return recast(self, ConvGradInput)(x, ddw, dy), None, self.forward(x, ddw)

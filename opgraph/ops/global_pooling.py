@@ -14,7 +14,7 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.gradients import apply, recast, reshape_like, where
-from opgraph.ops.pooling import at_winners, signed_power
+from opgraph.ops.window_formulas import at_winners, signed_power
 
 __all__ = ["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GlobalPool", "GlobalPoolGrad"]
 
@@ -94,7 +94,7 @@ class GlobalPoolGrad(_ModePool):
         return x.shape
 
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, workspace: Value | None = None) -> Any:
-        return None, recast(self, GlobalPool)(ddx) if workspace is None else at_winners(ddx, workspace)
+        return None, recast(self, GlobalPool)(ddx) if workspace is None else at_winners(ddx, workspace, first_axis=2)
 
 
 class _OnnxPool(Primitive):

@@ -14,7 +14,8 @@ from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.infer.windows import AutoPad, OnnxWindowed, Window, require_real_cells, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, at_full_precision, full_like, recast, reshape_like, where
+from opgraph.ops.gradients import at_full_precision, full_like, recast, where
+from opgraph.ops.window_formulas import added_at_winners, at_winners, shared_out, signed_power
 
 __all__ = [
     "AveragePool",
@@ -49,12 +50,6 @@ def pooled_shape(ctx: Context, op: Any, x: Operand, real_cells: bool = True) -> 
     if real_cells:
         require_real_cells(ctx, windows, x.name)
     return (*x.shape[:2], *counts)
-
-
-def at_winners(x: Value, positions: Value, first_axis: int = 2) -> Value:
-    """The cells of x at positions that count through its axes from `first_axis` on."""
-    rows, places = (apply("Flatten", value, axis=first_axis) for value in (x, positions))
-    return reshape_like(apply("GatherElements", rows, places, axis=1), positions)
 
 
 class _Pool2d(Primitive):
@@ -120,15 +115,23 @@ class AvgPool(_Forward):
 class MaxPoolGrad(_Gradient):
     """The gradient of MaxPool: each dy is added at its window's winner, which is found again from x."""
 
+    def expand(self, g: Graph, x: Value, y: Value, dy: Value) -> Value:
+        return added_at_winners(x, self._winners(x), dy)
+
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
+        return None, None, at_winners(ddx, self._winners(x), first_axis=0)
+
+    def _winners(self, x: Value) -> Any:
         auto_pad: AutoPad = "SAME_UPPER" if self.pad_mode == "same" else "VALID"
-        _, indices = MaxPoolND(kernel_shape=self.kernel_size, strides=self.strides, auto_pad=auto_pad)(x, outputs=2)
-        return None, None, at_winners(ddx, indices, first_axis=0)
+        return MaxPoolND(kernel_shape=self.kernel_size, strides=self.strides, auto_pad=auto_pad)(x, outputs=2)[1]
 
 
 @register_op("AvgPoolGrad")
 class AvgPoolGrad(_Gradient):
     """The gradient of AvgPool: each dy is shared among its window's real cells."""
+
+    def expand(self, g: Graph, x: Value, y: Value, dy: Value) -> Value:
+        return shared_out(dy, self.windows(x.shape[2:]), with_padding=False)
 
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
         return None, None, recast(self, AvgPool)(ddx)
@@ -184,7 +187,7 @@ class MaxPoolGradWithArgmaxV2(_ArgmaxPool):
         return x.shape
 
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, argmax: Value) -> Any:
-        return None, at_winners(ddx, argmax)
+        return None, at_winners(ddx, argmax, first_axis=2)
 
 
 class _OnnxPool(OnnxWindowed):
@@ -234,12 +237,13 @@ class MaxPoolND(_OnnxPool):
 
     def grad(self, g: Graph, dy: tuple[Value, ...], y: tuple[Value, ...], x: Value) -> Any:
         if len(y) > 1 and not self.storage_order:
-            return _add_at(x, y[1], dy[0])
+            return added_at_winners(x, y[1], dy[0])
         if attributes := self.mode_attributes:
             return MaxPoolGrad(**attributes)(x, y[0], dy[0])
         if pool := self._with_argmax():
             return pool.grad(g, (dy[0], None), pool(x), x)
-        return _add_at(x, recast(self, MaxPoolND, storage_order=False)(x, outputs=2)[1], dy[0])
+        _, indices = recast(self, MaxPoolND, storage_order=False)(x, outputs=2)
+        return added_at_winners(x, indices, dy[0])
 
     def _with_argmax(self) -> MaxPoolWithArgmaxV2 | None:
         kernel, pads = self.kernel_shape, self.pads or (0,) * 4
@@ -251,12 +255,6 @@ class MaxPoolND(_OnnxPool):
         return MaxPoolWithArgmaxV2(
             kernel_size=kernel, strides=strides, pads=pads[:2], dilation=dilation, ceil_mode=bool(self.ceil_mode)
         )
-
-
-def _add_at(x: Value, indices: Value, dy: Value) -> Value:
-    """Zeros shaped like x, plus each dy at its index into the whole."""
-    rows = (apply("Flatten", value, axis=0) for value in (full_like(x, 0), indices, dy))
-    return reshape_like(apply("ScatterElements", *rows, axis=1, reduction="add"), x)
 
 
 @register_op("AveragePool")
@@ -298,6 +296,9 @@ class AveragePoolGrad(_OnnxPool):
         require_shape(ctx, dy, shape, "pooled shape")
         return x.shape
 
+    def expand(self, g: Graph, x: Value, y: Value, dy: Value) -> Value:
+        return shared_out(dy, self.windows(x.shape[2:]), bool(self.count_include_pad))
+
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
         return None, None, recast(self, AveragePool)(ddx)
 
@@ -321,8 +322,3 @@ class LpPool(_OnnxPool):
         divisor = recast(self, LpPool, p=1)(ones) / where(real_share > 0, real_share, 1)
         slope = where(is_zero, 0, dy * divisor / where(is_zero, 1, y) ** (self.p - 1))
         return signed_power(x, self.p - 1) * mean.grad(g, slope, y, x)
-
-
-def signed_power(x: Value, exponent: int) -> Value:
-    """sign(x)*abs(x)**exponent."""
-    return x**exponent if exponent % 2 else apply("Sign", x) * x**exponent

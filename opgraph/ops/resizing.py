@@ -12,11 +12,21 @@ import numpy as np
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dims import Size
-from opgraph.dtypes import BOOL, FLOAT32, FLOATS, INT64
+from opgraph.dtypes import BOOL, FLOAT32, FLOATS, INT64, accumulator
+from opgraph.errors import UnsupportedError
 from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
-from opgraph.infer.rules import distinct_axes, require_shape, size_from_values, sizes_from_vector, vector_values
+from opgraph.infer.rules import (
+    distinct_axes,
+    replace_axis,
+    require_shape,
+    size_from_values,
+    sizes_from_vector,
+    vector_values,
+)
 from opgraph.ir import Element, Ratio, Shape
-from opgraph.ops.gradients import known, recast, reshape_like
+from opgraph.ops.gradients import apply, cast_like, constant_of, known, recast, reshape_like, where
+from opgraph.ops.interpolation import reshaped
+from opgraph.ops.moving import gathered_back
 
 __all__ = ["Resize", "ResizeGrad"]
 
@@ -84,14 +94,10 @@ class Resizing(Primitive):
             shape[axis] = size
         return tuple(shape)
 
-    def geometry_gradients(self, roi: Value | None, scales: Value | None, sizes: Value | None) -> tuple[Any, Any]:
+    def geometry_gradients(self, roi: Value | None, scales: Value | None, sizes: Value | None) -> list[Any]:
         """For roi and scales: zero where the result is constant in them, and otherwise lacking."""
-
-        def lacking(operand: Value | None) -> Any:
-            is_empty = operand is None or known(operand, dims.product(operand.type.shape or ()) == 0)
-            return None if is_empty or self.mode == "nearest" else NotImplemented
-
-        return lacking(roi if self.crops else None), lacking(scales)
+        operands = (roi if self.crops else None, scales)
+        return [None if self.mode == "nearest" or _is_left_out(operand) else NotImplemented for operand in operands]
 
     def common_scale(self, lengths: Sequence[int], sizes: Sequence[int]) -> Fraction:
         """The one scale for all axes, when the aspect ratio is kept."""
@@ -170,9 +176,38 @@ class ResizeGrad(Resizing):
             require_shape(ctx, dy, resized, "resized shape")
         return lengths
 
+    def expand(self, g: Graph, x: Value, dy: Value, *geometry: Value | None) -> Value:
+        """One axis at a time. Resizing an identity matrix shows which cells each output reads, and their weights."""
+        roi, scales, sizes = (None if _is_left_out(operand) else operand for operand in geometry)
+        if sizes is not None and self.keep_aspect_ratio_policy != "stretch":
+            raise UnsupportedError("it has no formula where the aspect ratio is kept")
+        rank, dx = len(x.shape), apply("Cast", dy, to=accumulator(dy.dtype))
+        axes = [axis % rank for axis in self.axes or range(rank)]
+        one_axis = recast(self, Resize, axes=[1], extrapolation_value=0.0)
+        most_taps = {"nearest": 1, "linear": 2, "cubic": 4}[self.mode]
+        for index, axis in enumerate(axes):
+            length, behind = x.shape[axis], [1] * (rank - 1 - axis)
+            crop = apply("Gather", roi, [index, index + len(axes)]) if self.crops and roi is not None else None
+            scale, size = (None if each is None else apply("Gather", each, [index]) for each in (scales, sizes))
+            if crop is None and (dims.same(length, dy.shape[axis]) if scale is None else constant_of(scale) == 1):
+                continue
+            cells = g.apply("Range", 0, length, 1)
+            matrix = one_axis(cast_like(apply("Unsqueeze", cells, [1]) == cells, dx), crop, scale, size)
+            taps = length if self.antialias else dims.minimum(length, most_taps)
+            _, read = g.apply("TopK", abs(matrix), [taps], axis=0)
+            weights = reshaped(apply("GatherElements", matrix, read), taps, dy.shape[axis], *behind)
+            terms = where(weights == 0, 0, apply("Unsqueeze", dx, [axis]) * weights)
+            target = apply("Expand", g.constant(0, dx.dtype), replace_axis(dx.shape, axis, length))
+            dx = gathered_back(terms, target, read, axis - rank)
+        return cast_like(dx, dy)
+
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, *geometry: Value | None) -> Any:
         resized = recast(self, Resize, extrapolation_value=0.0)(ddx, *geometry)
         return None, reshape_like(resized, dy), *self.geometry_gradients(*geometry)
+
+
+def _is_left_out(operand: Value | None) -> bool:
+    return operand is None or known(operand, dims.product(operand.type.shape or ()) == 0)
 
 
 def _elements(ctx: Context, x: Operand, count: int) -> tuple[Element, ...]:

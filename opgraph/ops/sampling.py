@@ -25,6 +25,7 @@ from opgraph.infer.rules import (
 from opgraph.ir import Shape
 from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, recast, reshape_like, where
 from opgraph.ops.interpolation import Reading, Taps, as_float, near, reshaped
+from opgraph.ops.moving import added_at, flat
 
 __all__ = ["AffineGrid", "GridSample", "MaxRoiPool", "MaxRoiPoolArgmax", "RoiAlign", "RoiAlignGrad"]
 
@@ -199,10 +200,9 @@ class MaxRoiPool(RoiMaximum):
     """The largest cell in each bin of the regions [image, x1, y1, x2, y2], or 0 in a bin that has none."""
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, rois: Value) -> Any:
-        zeros = apply("Pad", apply("Flatten", full_like(x, 0), axis=0), [0, 0, 0, 1])  # an index of -1 lands here
-        rows = (apply("Flatten", value, axis=0) for value in (recast(self, MaxRoiPoolArgmax)(x, rois), dy))
-        dx = apply("ScatterElements", zeros, *rows, axis=1, reduction="add")
-        return reshape_like(apply("Pad", dx, [0, 0, 0, -1]), x), None
+        zeros = apply("Pad", flat(full_like(x, 0)), [0, 1])  # an index of -1 lands in the last
+        dx = added_at(zeros, recast(self, MaxRoiPoolArgmax)(x, rois), dy)
+        return reshape_like(apply("Pad", dx, [0, -1]), x), None
 
 
 @register_op("MaxRoiPoolArgmax")

@@ -1,6 +1,7 @@
 """Gradients of convolution, pooling, resizing and sampling."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import opgraph as og
@@ -166,6 +167,19 @@ def test_matches_finite_differences_and_keeps_sizes(op, inputs, attributes):
     assert len(derived.assumptions) == len(g.assumptions)
 
 
+@pytest.mark.parametrize("op", ["GlobalLpPool", "LpPool"])
+def test_a_norm_of_zeros_has_a_gradient_of_zero(op):
+    g, _ = build(op, [SIGNAL], {"kernel_shape": [2]} if op == "LpPool" else {})
+    out = og.compile(og.grad(g, of="y", wrt="x0")).run({"x0": np.float32([[[0, 0], [3, -4]]])})
+    np.testing.assert_allclose(out["grad_x0"], [[[0, 0], [0.6, -0.8]]], rtol=1e-6)
+
+
+def test_scales_that_move_the_samples_have_no_gradient():
+    g, _ = build("Resize", [SIGNAL, None, "float32[3]"], {"mode": "linear"})
+    with pytest.raises(og.OpGraphError, match="no gradient for its input scales"):
+        og.grad(g, of="y", wrt="x2")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("op", "inputs", "attributes"), CASES)
 def test_at_other_sizes_and_unknown_rank_on_both_devices(op, inputs, attributes):
@@ -179,6 +193,33 @@ def test_at_other_sizes_and_unknown_rank_on_both_devices(op, inputs, attributes)
 def test_second_derivatives(op, inputs, attributes):
     g, feeds = build(op, inputs, attributes)
     assert gradient_fault(squared_gradient(g, list(g.inputs)), feeds(SIZES[0]), probes=6) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "inputs", "attributes"), CONVOLUTION + POOLING + RESIZING)
+def test_the_formulas_agree_with_the_kernels(op, inputs, attributes):
+    g, feeds = build(op, inputs, attributes)
+    derived = og.grad(g, of="y", wrt=list(g.inputs))
+    names = ["ConvGradInput", "ConvGradFilter", "AveragePoolGrad", "AvgPoolGrad", "MaxPoolGrad"]
+    names += ["ResizeGrad"] * ("keep_aspect_ratio_policy" not in attributes)
+    results, expected = (
+        og.compile(derived, tuned=False, kernels=dict.fromkeys(names, kernel)).run(feeds(SIZES[1]))
+        for kernel in ("formula", "array")
+    )
+    for name, wanted in expected.items():
+        np.testing.assert_allclose(results[name], wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "inputs", "attributes"), [*CONVOLUTION[:9], POOLING[0], POOLING[6], *RESIZING[:4]])
+def test_a_saved_gradient_runs_in_onnxruntime(op, inputs, attributes, tmp_path):
+    g, feeds = build(op, inputs, attributes)
+    derived, path = og.grad(g, of="y", wrt=list(g.inputs)), tmp_path / "gradient.onnx"
+    og.save(derived, path)
+    expected = og.compile(og.load(path), tuned=False).run(feeds(SIZES[1]))
+    results = onnxruntime.InferenceSession(path).run(list(expected), feeds(SIZES[1]))
+    for result, wanted in zip(results, expected.values()):
+        np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow
