@@ -135,6 +135,9 @@ def test_refuses_what_cupy_refuses(gpu, code):
         ("xp.ones(1000, bfloat16).sum()", 1000),
         ("b = xp.ones((1, 1000), bfloat16); (b @ b.T).view('uint16')", [[0x447A]]),
         ("xp.isinf(v / 0).all()", True),
+        ("xp.fmod(xp.asarray([2**53 + 1, -7]), 2)", [0, -1]),
+        ("xp.asarray([1.0, 1e17]) // 0.1", [10, 1e18]),
+        ("xp.asarray([1e17, -1]) % 3", [0, 2]),
     ],
 )
 def test_differs_from_numpy_as_cupy_does(gpu, code, expected):

@@ -8,12 +8,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel, ufunc_kernels
+from opgraph.backends.array.common import array_kernel, in_float32, ufunc_kernels
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.backends.kernel import KernelMod, TensorInfo
 from opgraph.dtypes import FLOATS
 
 ufunc_kernels(Add="add", Sub="subtract", Mul="multiply", Neg="negative", Abs="absolute", Floor="floor", Ceil="ceil")
+
+
+def truncated_quotient(a: Array, b: Array | int) -> Array:
+    """Of integers. Not by `fmod`, which CuPy computes in float64."""
+    floored = a // b
+    return floored + ((floored < 0) & (floored * b != a))
 
 
 @array_kernel("Div")
@@ -22,14 +28,17 @@ def div(xp: ArrayModule, op: ops.Div, a: Array, b: Array, *, out: Array, stream:
         xp.divide(a, b, out=out)
     else:
         stream.fail_if(b == 0, "an integer cannot be divided by 0")
-        xp.floor_divide(a - xp.fmod(a, b), b, out=out)
+        out[...] = truncated_quotient(a, b)
 
 
 @array_kernel("Mod")
-def mod(xp: ArrayModule, op: ops.Mod, a: Array, b: Array, *, out: Array, stream: Stream) -> None:
+@in_float32
+def mod(xp: ArrayModule, op: ops.Mod, a: Array, b: Array, *, stream: Stream) -> Array:
     if a.dtype not in FLOATS:
         stream.fail_if(b == 0, "an integer cannot be divided by 0")
-    (xp.fmod if op.fmod else xp.remainder)(a, b, out=out)
+        return a - truncated_quotient(a, b) * b if op.fmod else a % b
+    rest = xp.fmod(a, b)  # exact, which CuPy's `remainder` is not
+    return rest if op.fmod else xp.copysign(xp.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest), b)
 
 
 @array_kernel("Min", "Max")

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel, check_indices
-from opgraph.backends.array.linalg import widened
+from opgraph.backends.array.common import array_kernel, check_indices, widened
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.dtypes import BOOL, FLOAT64
 from opgraph.errors import KernelError
@@ -57,18 +56,22 @@ def _apply_mask(xp: ArrayModule, scores: Array, mask: Array) -> None:
     if mask.dtype == BOOL:
         xp.copyto(scores[..., :covered], -math.inf, where=~mask)
     else:
-        scores[..., :covered] += mask.astype(scores.dtype, copy=False)
+        bias = mask.astype(scores.dtype, copy=False)
+        scores[..., :covered] += bias
+        blind = xp.atleast_1d(bias == -math.inf).all(axis=-1, keepdims=True)
+        xp.copyto(scores, -math.inf, where=blind)  # even where a score is NaN
 
 
-def _softmax_or_zeros(xp: ArrayModule, scores: Array) -> Array:
-    """In place, along the last axis. A row of nothing but -inf gives zeros."""
-    if scores.size:
-        peak = scores.max(axis=-1, keepdims=True)
-        blind = peak == -math.inf
-        scores -= xp.where(blind, 0, peak)
-        xp.exp(scores, out=scores)
-        scores /= scores.sum(axis=-1, keepdims=True) + blind
-    return scores
+def _weighted_values(xp: ArrayModule, scores: Array, v: Array) -> Array:
+    """Turns the scores into their softmax, in place. A row of nothing but -inf gives zeros, whatever v holds."""
+    if not scores.size:
+        return _grouped_product(xp, scores, v)
+    peak = scores.max(axis=-1, keepdims=True)
+    blind = peak == -math.inf
+    scores -= xp.where(blind, 0, peak)
+    xp.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True) + blind
+    return xp.where(blind, 0, _grouped_product(xp, scores, v))
 
 
 @array_kernel("Attention")
@@ -109,9 +112,10 @@ def attention(
     for hidden in _out_of_sight(xp, op, queries, keys, past, valid_keys):
         xp.copyto(scores, -math.inf, where=hidden)
     show(2)
-    scores = _softmax_or_zeros(xp, scores.astype(FLOAT64) if op.softmax_precision is FLOAT64 else scores)
+    scores = scores.astype(FLOAT64) if op.softmax_precision is FLOAT64 else scores
+    y = _weighted_values(xp, scores, v)
     show(3)
-    return [_join_heads(_grouped_product(xp, scores, v), rank).astype(q.dtype, copy=False), k, v, *shown][:outputs]
+    return [_join_heads(y, rank).astype(q.dtype, copy=False), k, v, *shown][:outputs]
 
 
 def _rows(xp: ArrayModule, stream: Stream, table: Array, positions: Array) -> Array:

@@ -19,21 +19,24 @@ def array_kernel(*ops: str) -> Callable[[_Kernel], _Kernel]:
     return register_kernel(ops, device=("cpu", "gpu"), name="array")
 
 
+def widened(x: Array) -> Array:
+    """Halves as float32, and any other array as it is."""
+    return x.astype(FLOAT32) if x.dtype in HALVES else x
+
+
 def in_float32(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Compute half-precision inputs in float32, and round the float32 results once. Not for a kernel with `out`."""
 
     @functools.wraps(kernel)
-    def widened(xp: ArrayModule, op: Any, *inputs: Array, **extras: Any) -> Any:
+    def wide_kernel(xp: ArrayModule, op: Any, *inputs: Array, **extras: Any) -> Any:
         half = next((x.dtype for x in inputs if x is not None and x.dtype in HALVES), None)
         if half is None:
             return kernel(xp, op, *inputs, **extras)
-        results = kernel(
-            xp, op, *(x.astype(FLOAT32) if x is not None and x.dtype in HALVES else x for x in inputs), **extras
-        )
+        results = kernel(xp, op, *(None if x is None else widened(x) for x in inputs), **extras)
         several = results if isinstance(results, tuple | list) else [results]
         return [y.astype(half) if y.dtype == FLOAT32 else y for y in several]
 
-    return widened
+    return wide_kernel
 
 
 def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:

@@ -9,8 +9,7 @@ from collections.abc import Collection, Sequence
 import attrs
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel
-from opgraph.backends.array.linalg import widened
+from opgraph.backends.array.common import array_kernel, widened
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.ops.einsum import Labels
 

@@ -5,14 +5,9 @@ from __future__ import annotations
 import math
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel, in_float32
+from opgraph.backends.array.common import array_kernel, in_float32, widened
 from opgraph.backends.device import Array, ArrayModule
-from opgraph.dtypes import FLOAT32, FLOATS, HALVES
-
-
-def widened(x: Array) -> Array:
-    """Halves as float32, and any other array as it is."""
-    return x.astype(FLOAT32) if x.dtype in HALVES else x
+from opgraph.dtypes import FLOATS, HALVES
 
 
 def product(xp: ArrayModule, a: Array, b: Array, out: Array | None = None) -> Array:

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterable
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel, in_float32
-from opgraph.backends.array.linalg import widened
+from opgraph.backends.array.common import array_kernel, in_float32, widened
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.dtypes import FLOAT64, DType
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel
+from opgraph.backends.array.common import array_kernel, widened
 from opgraph.backends.array.convolution import conv
-from opgraph.backends.array.linalg import product, widened
+from opgraph.backends.array.linalg import product
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, accumulator, limits
 from opgraph.ops.quantization import Scaling

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from opgraph.backends.array.arithmetic import truncated_quotient
 from opgraph.backends.array.common import array_kernel, in_float32
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import FLOAT64, FLOATS, limits
@@ -62,7 +63,7 @@ def _mean(xp: ArrayModule, x: Array, axes: _Axes) -> Array:
     total, count = _sum(xp, x, axes), _count(x, axes)
     if x.dtype in FLOATS:
         return total / count
-    return (total - xp.fmod(total, count)) // count if count else total
+    return truncated_quotient(total, count) if count else total
 
 
 @_reduction("ReduceL1")

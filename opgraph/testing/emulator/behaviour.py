@@ -173,3 +173,22 @@ def _product(numpy: Function, a: HostArray, b: HostArray, out: HostArray | None 
     if a.dtype == b.dtype and a.dtype in dtypes.HALVES:
         return _deliver(numpy(a.astype(np.float32), b.astype(np.float32), **options).astype(a.dtype), out)
     return numpy(a, b, **options) if out is None else numpy(a, b, out=out)
+
+
+@_replaces("fmod")
+def _fmod(numpy: Function, a: Any, b: Any, **options: Any) -> Any:
+    """CuPy takes integers through float64, which rounds the large ones."""
+    dtype = np.result_type(a, b)
+    if dtype not in dtypes.INTEGERS:
+        return numpy(a, b, **options)
+    rest = numpy(np.asarray(a, np.float64), np.asarray(b, np.float64))
+    return np.positive(cast(np.asarray(rest), dtype), **options)
+
+
+@_replaces("floor_divide", "remainder")
+def _floored(numpy: Function, a: Any, b: Any, **options: Any) -> Any:
+    """For floats, CuPy starts from the rounded quotient."""
+    if np.result_type(a, b) not in dtypes.FLOATS:
+        return numpy(a, b, **options)
+    quotient = np.floor(np.divide(a, b))
+    return np.positive(quotient if numpy is np.floor_divide else a - quotient * b, **options)

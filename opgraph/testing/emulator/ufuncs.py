@@ -16,6 +16,7 @@ class Ufunc:
     def __init__(self, name: str) -> None:
         self._numpy: np.ufunc = getattr(np, name)
         self.__name__ = self._numpy.__name__
+        self._compute = implementation(self.__name__)
         self.nin, self.nout = self._numpy.nin, self._numpy.nout
 
     def __repr__(self) -> str:
@@ -32,10 +33,10 @@ class Ufunc:
         targets = [memory(given, f"{self.__name__}(out)") for given in outs]
         with np.errstate(all="ignore"):
             if len(targets) == 1 and options.get("casting") == "unsafe":
-                targets[0][...] = cast(np.asarray(self._numpy(*inputs, **options)), targets[0].dtype)
+                targets[0][...] = cast(np.asarray(self._compute(*inputs, **options)), targets[0].dtype)
                 return outs[0]
             out = (*targets, *[None] * (self._numpy.nout - len(targets)))
-            return to_device(self._numpy(*inputs, out=out, order="C", **options), outs)
+            return to_device(self._compute(*inputs, out=out, order="C", **options), outs)
 
     def outer(self, A: DeviceArray, B: DeviceArray, **options: Any) -> Any:
         return self(A[(..., *[None] * B.ndim)], B, **options)

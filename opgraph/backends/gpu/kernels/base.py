@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -85,13 +84,6 @@ def team_size(loads: int) -> int:
     """Four loads a thread within a warp; eight beyond it, where merging the results costs barriers."""
     wanted = ceil_div(loads, 4) if loads <= 4 * WARP else max(ceil_div(loads, 8), WARP)
     return min(1 << (wanted - 1).bit_length(), MAX_TEAM)
-
-
-def around_axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
-    """The shape as (outer, length, inner)."""
-    shape = shape or (1,)
-    axis %= len(shape)
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 class SlabKernel(KernelMod):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from opgraph.backends.array.argmax import split_at_axis
 from opgraph.backends.gpu.kernels import base
 from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, ceil_div, cuda_kernel
 from opgraph.backends.kernel import Decline, TensorInfo
@@ -18,7 +19,7 @@ _NORMALIZE = base.from_file("normalize.cu", "normalize", FLOATS)
 class Softmax(SlabKernel):
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         [x] = inputs
-        outer, self.length, self.inner = base.around_axis(x.shape, self.op.axis)
+        outer, self.length, self.inner = split_at_axis(x.shape, self.op.axis)
         self.set_rows(outer, self.length * self.inner)
         self.by_inner = base.struct(*base.divisor(self.inner))
         if self.inner == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from opgraph.backends.array.argmax import split_at_axis
 from opgraph.backends.gpu.kernels import base
 from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, ceil_div, cuda_kernel
 from opgraph.backends.kernel import Decline, TensorInfo
@@ -77,7 +78,7 @@ class Search(_Reduction):
         self.least = not self.op.largest
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
-        return self.plan(inputs[0].dtype, *base.around_axis(inputs[0].shape, self.op.axis))
+        return self.plan(inputs[0].dtype, *split_at_axis(inputs[0].shape, self.op.axis))
 
     def values_and_indices(self, outputs: Arrays) -> Arrays:
         return base.padded(outputs, 2)[::-1]
