@@ -190,6 +190,100 @@ def test_a_transformer_layer(guard, length):
     assert_runs_agree(g, {"x": g.array(2, length, 32), "mask": hidden})
 
 
+def heads_first(x):
+    return ops.Transpose(perm=(0, 2, 1, 3))(x)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "mask", "shared", "is_lowered"),
+    [
+        ({}, None, 4, True),
+        ({"is_causal": True, "scale": 0.2}, None, 4, True),
+        ({}, "bool[B, 1, S, T]", 4, True),
+        ({}, "float32[S, T]", 4, True),
+        ({}, "bool[T]", 4, True),
+        ({}, None, 2, False),
+        ({"softcap": 2.0}, None, 4, False),
+        ({"left_window_size": 1}, None, 4, False),
+        ({"is_causal": True}, "bool[S, T]", 4, False),
+        ({}, "float32[S, min(T, 1)]", 4, False),
+    ],
+    ids=str,
+)
+def test_the_attention_operator(attributes, mask, shared, is_lowered):
+    g, q = net("B", "S", 4, 8)
+    k, v = (heads_first(g.input(name, "float32", ("B", "T", shared, 8))) for name in "kv")
+    op, masks = ops.Attention(**attributes), [g.input("mask", mask)] if mask else []
+    g.output(y=heads_first(op(op(heads_first(q), k, v, *masks), k, v, *masks)))
+    names = g.op_names()
+    assert names.count("_Attention" if is_lowered else "Attention") == 2
+    assert names.count("ReduceMax") <= 1
+    assert not is_lowered or names.count("Transpose") == len(masks)
+
+    def feeds(batch, queries, keys):
+        arrays = {"x": g.array(batch, queries, 4, 8), **{name: g.array(batch, keys, shared, 8) for name in "kv"}}
+        arrays["x"][:, -1:, 0] = np.nan
+        for given in masks:
+            bias = g.array(*og.dims.Binding({"B": batch, "S": queries, "T": keys}).shape(given.shape))
+            seen = bias > -0.5
+            if seen.ndim > 1:
+                seen[..., 0, :] = False
+            arrays["mask"] = seen if given.dtype == bool else np.where(seen, bias, -np.inf)
+        return arrays
+
+    assert_runs_agree(g, feeds(2, 37, 50), feeds(1, 1, 300), feeds(2, 5, 3), feeds(2, 3, 0), feeds(0, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("flat", "perm", "target", "is_uncovered"),
+    [
+        ([6, 4, 5], (0, 2, 1), [2, 3, 5, 4], True),
+        ([6, 4, 5], (0, 2, 1), [2, 3, 4, 5], False),
+        ([6, 5, 4], (0, 2, 1), [2, 3, 5, 4], False),
+        ([6, 4, 5], (1, 0, 2), [2, 3, 4, 5], False),
+    ],
+)
+def test_a_transpose_loses_the_reshapes_that_only_flatten_its_batch(flat, perm, target, is_uncovered):
+    g, x = net(2, 3, 4, 5)
+    g.output(y=ops.Reshape()(ops.Transpose(perm=perm)(ops.Reshape()(x, flat)), target))
+    assert (g.op_names() == ["Transpose"]) == is_uncovered
+    g.check(x=(2, 3, 4, 5))
+
+
+def assuming(*shape):
+    """A graph, and x reshaped to [M, -1, 4]. With M = 0, the Reshape copies a size, and the formulas fail."""
+    g, x = net(*shape)
+    length = ops.Shape()(g.input("other", "float32", ("M",)))
+    return g, ops.Reshape()(x, ops.Concat(axis=0)(length, [-1, 4]))
+
+
+def test_a_transpose_does_not_run_to_be_measured():
+    g, y = assuming(1, "K", 4)
+    moved = ops.Transpose(perm=(2, 0, 1))(y)
+    g.output(whole=ops.Shape()(moved), part=ops.Shape(start=-2)(moved), none=ops.Shape(start=2, end=1)(moved))
+    assert g.assumptions
+    assert g.op_names() == ["Reshape"]
+    for length in (2, 0):
+        g.check(x=(1, 6, 4), other=(length,))
+
+
+def test_a_norm_takes_its_weights_after_an_embedding_although_sizes_are_assumed():
+    g, y = assuming(1, "K", 4)
+    table, ids = g.weights(6, 6), ops.Cast(to="int64")(y > 0.0)
+    g.output(rows=g.layer_norm(ops.Gather()(table, ids)), columns=g.layer_norm(ops.Gather(axis=-1)(table, ids)))
+    assert [name for name in g.op_names() if name in ("Mul", "Add")] == ["Mul", "Add"]
+    for length in (2, 0):
+        g.check(x=(1, 6, 4), other=(length,))
+
+
+def test_an_exponent_that_rests_on_an_assumption_is_no_constant():
+    g, y = assuming(1, "2*M", 4)
+    exponent = ops.Cast(to="float32")(ops.Shape(start=1, end=2)(y))
+    g.output(y=ops.Pow()(g.input("base", "float32", ("N",)), exponent))
+    for length in (1, 0):
+        g.check(x=(1, 2 * length, 4), other=(length,), base=(5000,))
+
+
 def test_gemm_loses_its_reshapes_and_weights_are_not_copied():
     g, x = net("B", "S", 8)
     w, tied = g.weights(8, 8), g.weights(700, 8)
@@ -302,6 +396,13 @@ def sequence_step(g, pick, x, earlier):
         mask = pick.choice([None, ops.Unsqueeze()(ops.ReduceMean(keepdims=False)(x, [-1]), [1, 2])])
         return g.attention(x, 3, mask, axis=pick.choice([-1, 3, 1]), guard=pick.random() < 0.5)
 
+    def attention_operator():
+        split = ops.Concat(axis=0)(ops.Shape(end=2)(x), [3, width // 3])
+        q, k = (heads_first(ops.Reshape(allowzero=True)(each, split)) for each in (x, earlier))
+        bias = ops.Unsqueeze()(ops.ReduceMean(keepdims=False)(x, [-1]), [1, 2])
+        y = ops.Attention(is_causal=pick.random() < 0.3)(q, k, k, pick.choice([None, bias, bias > 0.0]))
+        return ops.Reshape(allowzero=True)(heads_first(y), ops.Shape()(x))
+
     return pick.choice(
         [
             lambda: x @ g.weights(width, width),
@@ -313,6 +414,7 @@ def sequence_step(g, pick, x, earlier):
             lambda: g.rms_norm(x, one=pick.choice([1.0, 1.0, 2.0])),
             gemm,
             attention,
+            attention_operator,
         ]
     )()
 

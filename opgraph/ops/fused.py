@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import attrs
 
@@ -47,10 +47,10 @@ _FORMULAS: dict[object, str] = {
     ("Pow", 0.5): "sqrt({0})",
     ("Pow", 2): "{0} * {0}",
     ("Pow", 3): "{0} * {0} * {0}",
-    ("Gelu", "none"): f"gelu({_GATED})",
-    ("Gelu", "tanh"): f"gelu_tanh({_GATED})",
-    ("GeGLU", "none"): f"gelu({_GATED}) * {{1}}",
-    ("GeGLU", "tanh"): f"gelu_tanh({_GATED}) * {{1}}",
+    ("Gelu", "none"): "gelu({0})",
+    ("Gelu", "tanh"): "gelu_tanh({0})",
+    ("GeGLU", "none"): "gelu({0}) * {1}",
+    ("GeGLU", "tanh"): "gelu_tanh({0}) * {1}",
     ("LeakyRelu", True): "where({0} < zero, {0} * {alpha}, {0})",
     ("Swish", True): _SWISH,
     ("SwiGLU", True): _SWISH + " * {1}",
@@ -58,19 +58,22 @@ _FORMULAS: dict[object, str] = {
 _ATTRIBUTE = re.compile(r"{([a-z]+)}")
 
 
-def formula_of(node: Node) -> str | None:
-    """The node's line of the table, if it has one and all its inputs are float32."""
+def formula_of(node: Node, computed: Container[Tensor]) -> str | None:
+    """The node's line of the table, if it has one and all its inputs are float32.
+
+    The data of a `computed` tensor is not relied on: a run that breaks an assumption may give it other values.
+    """
     if any(tensor is not None and tensor.type.dtype != FLOAT32 for tensor in node.inputs):
         return None
-    return _FORMULAS.get(node.op.op_name) or _FORMULAS.get((node.op.op_name, _variant(node)))
+    return _FORMULAS.get(node.op.op_name) or _FORMULAS.get((node.op.op_name, _variant(node, computed)))
 
 
-def _variant(node: Node) -> object:
+def _variant(node: Node, computed: Container[Tensor]) -> object:
     match node.op.op_name, node.inputs:
         case "Clip", (_, low, high):
             return low is not None, high is not None
-        case "Pow", (_, Tensor(data=exponent)) if exponent is not None and exponent.size == 1:
-            return exponent.item()
+        case "Pow", (_, Tensor() as exponent) if exponent.data is not None and exponent not in computed:
+            return exponent.data.item() if exponent.data.size == 1 else None
         case "Gelu" | "GeGLU", _:
             return node.op.approximate
         case "LeakyRelu" | "Swish" | "SwiGLU", _:

@@ -22,8 +22,7 @@ from opgraph.passes.rewriting import (
 
 
 def fold_batch_norm(program: Program, may_touch: MayTouch) -> Program:
-    with np.errstate(all="ignore"):
-        return rewrite(program, may_touch, _fold)
+    return rewrite(program, may_touch, _fold)
 
 
 def _fold(graph: Rewriter, node: Node) -> Answer:

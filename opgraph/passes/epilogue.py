@@ -35,8 +35,7 @@ _FIXED: dict[Any, dict[str, Any]] = {
 
 
 def absorb_epilogues(program: Program, may_touch: MayTouch) -> Program:
-    with np.errstate(all="ignore"):
-        return rewrite(program, may_touch, _absorb)
+    return rewrite(program, may_touch, _absorb)
 
 
 def as_bias(graph: Rewriter, addend: Tensor, y: Tensor) -> HostArray | None:

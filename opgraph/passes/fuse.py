@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
 
 import attrs
 
@@ -12,6 +11,7 @@ from opgraph import dims
 from opgraph.ir import Node, Program, Shape, Tensor
 from opgraph.ir.types import same_shape
 from opgraph.ops.fused import SMALL, Fused, Link, formula_of
+from opgraph.passes.rewriting import MayTouch
 
 # These bound the time of one compile, and the registers that its loop needs.
 MAX_LINKS = 24
@@ -45,13 +45,14 @@ class _Chain:
         return attrs.evolve(nodes[-1], op=op, inputs=inputs, body=None, stands_for=labels)
 
 
-def fuse_elementwise(program: Program, may_touch: Callable[[Node], bool]) -> Program:
+def fuse_elementwise(program: Program, may_touch: MayTouch) -> Program:
     """From the last node to the first: a node joins the chain that alone reads it, or else starts its own."""
     readers: dict[Tensor | None, _Chain | None] = dict.fromkeys(program.outputs.values())  # None: not just one chain
     kept: list[Node | _Chain] = []
+    computed = {tensor for node in program.nodes for tensor in node.outputs}
     for node in reversed(program.nodes):
         chain = None
-        if (formula := formula_of(node)) and _may_be_large(node) and may_touch(node):
+        if (formula := formula_of(node, computed)) and _may_be_large(node) and may_touch(node):
             chain = readers.get(node.outputs[0])
             if chain is None or not chain.takes(node):
                 kept.append(chain := _Chain(_extent(node)))

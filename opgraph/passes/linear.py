@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from opgraph import ops
 from opgraph.dtypes import FLOAT32
 from opgraph.ir import Node, Program, Tensor
@@ -24,8 +22,7 @@ from opgraph.passes.rewriting import (
 
 
 def make_linear(program: Program, may_touch: MayTouch) -> Program:
-    with np.errstate(all="ignore"):
-        return rewrite(program, may_touch, _convert)
+    return rewrite(program, may_touch, _convert)
 
 
 def _convert(graph: Rewriter, node: Node) -> Answer:

@@ -11,7 +11,7 @@ from opgraph.errors import UnsupportedError, printable
 from opgraph.infer.foreign import Foreign
 from opgraph.ir import Node, Program
 from opgraph.passes.activations import recognise_activations
-from opgraph.passes.attention import recognise_attention
+from opgraph.passes.attention import lower_attention, recognise_attention
 from opgraph.passes.batch_norm import fold_batch_norm
 from opgraph.passes.epilogue import absorb_epilogues
 from opgraph.passes.fold import fold_constants
@@ -19,10 +19,11 @@ from opgraph.passes.fuse import fuse_elementwise
 from opgraph.passes.inline import inline_formulas
 from opgraph.passes.layout import keep_channels_last
 from opgraph.passes.linear import make_linear
+from opgraph.passes.moves import simplify_moves, uncover_transposes
 from opgraph.passes.norms import recognise_norms
 from opgraph.passes.prune import prune
 from opgraph.passes.rewriting import MayTouch, inputs_of
-from opgraph.passes.simplify import simplify, simplify_moves
+from opgraph.passes.simplify import simplify
 
 _PASSES = (
     simplify,
@@ -31,14 +32,16 @@ _PASSES = (
     fold_batch_norm,
     recognise_norms,
     recognise_activations,
-    recognise_attention,
+    uncover_transposes,
+    lower_attention,
+    recognise_attention,  # which also gives those the Transposes after them
     make_linear,
     keep_channels_last,
     absorb_epilogues,
     simplify_moves,
     fuse_elementwise,
 )
-_CPU_ONLY = (make_linear, recognise_attention, keep_channels_last, absorb_epilogues)
+_CPU_ONLY = (make_linear, recognise_attention, lower_attention, keep_channels_last, absorb_epilogues)
 
 
 def lower(program: Program, settings: Settings) -> Program:

@@ -18,6 +18,7 @@ from opgraph import dims, ops
 from opgraph.backends.device import HostArray
 from opgraph.dims import Facts, Size, Truth
 from opgraph.infer import Primitive
+from opgraph.infer.engine import infer_node
 from opgraph.infer.knowledge import Knowledge
 from opgraph.ir import Node, Program, Shape, Tensor, TensorType
 from opgraph.ops.elementwise import Binary, Unary
@@ -43,7 +44,8 @@ Rule: TypeAlias = Callable[["Rewriter", Node], Answer]
 
 def rewrite(program: Program, may_touch: MayTouch, rule: Rule) -> Program:
     """Offer each node to the rule, which sees the nodes before it as they have been rewritten."""
-    return Rewriter(program, may_touch).run(rule)
+    with np.errstate(all="ignore"):  # arithmetic on weights is as silent as it is in a run
+        return Rewriter(program, may_touch).run(rule)
 
 
 class Rewriter:
@@ -132,6 +134,8 @@ class Rewriter:
         inputs, op = inputs_of(node), node.op
         if isinstance(op, Unary | Binary | ops.LayerNormalization | ops.RMSNormalization):
             return next((width for width in map(self.width, inputs) if width and width > 1), None)
+        if type(op) is ops.Gather and (table := self.constant(inputs[0])) is not None:
+            return table.shape[-1] if op.axis % table.ndim < table.ndim - 1 else None
         if isinstance(op, ops.MatMul | ops.Gemm | Linear) and rank_of(inputs[1]) == 2:
             last = shape_of(node.outputs[0])[-1:]
             if last and isinstance(last[0], int) and last[0] > 1 and self.constant(inputs[1]) is not None:
@@ -147,6 +151,22 @@ class Rewriter:
                 source = self._producers.get(tensor)
                 if source and not any(self._readers[output] for output in source.outputs):
                     gone.append(source)
+
+
+class Steps:
+    """The nodes that replace one, where inference is to type the tensors between them. They must require nothing."""
+
+    def __init__(self, replaced: Node) -> None:
+        self._replaced = replaced
+        self._nodes: list[Node] = []
+
+    def add(self, op: Primitive, *inputs: Tensor | None) -> Tensor:
+        self._nodes.append(infer_node(Knowledge(), op, inputs, self._replaced.name, origin=self._replaced.origin))
+        return self._nodes[-1].outputs[0]
+
+    def finish(self, op: Primitive, *inputs: Tensor | None) -> list[Node]:
+        """All the nodes, of which this last one makes the replaced node's output."""
+        return [*self._nodes, new_node(self._replaced, op, inputs, self._replaced.outputs[0])]
 
 
 def inputs_of(node: Node) -> list[Tensor]:

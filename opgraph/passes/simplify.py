@@ -4,28 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-import numpy as np
-
 from opgraph import ops
 from opgraph.ir import Node, Program, Tensor
 from opgraph.ir.elements import MAX_ELEMENTS
-from opgraph.passes.rewriting import (
-    VIEWS,
-    Answer,
-    MayTouch,
-    Rewriter,
-    Same,
-    either_way,
-    inputs_of,
-    like,
-    new_constant,
-    new_node,
-    permutation,
-    permuted,
-    rank_of,
-    rewrite,
-    shape_of,
-)
+from opgraph.passes.rewriting import Answer, MayTouch, Rewriter, Same, either_way, inputs_of, rank_of, rewrite, shape_of
 
 
 def simplify(program: Program, may_touch: MayTouch) -> Program:
@@ -43,13 +25,6 @@ def simplify(program: Program, may_touch: MayTouch) -> Program:
         return None if first is node else Same(first.outputs)
 
     return rewrite(program, may_touch, rule)
-
-
-def simplify_moves(program: Program, may_touch: MayTouch) -> Program:
-    """A Transpose that moves only axes of size 1 becomes a view; Transposes in a row become one, and so do views."""
-    for rule in (_merged_transposes, _as_view, _merged_views):
-        program = rewrite(program, may_touch, rule)
-    return program
 
 
 def _identity(graph: Rewriter, tensor: Tensor | None) -> Hashable:
@@ -81,40 +56,3 @@ def _passed_through(graph: Rewriter, node: Node) -> Tensor | None:
         or (kind in (ops.Reshape, ops.Expand) and graph.is_exact and graph.same_shape(shape_of(x), shape_of(y)))
     )
     return x if unchanged else None
-
-
-def _merged_transposes(graph: Rewriter, node: Node) -> Answer:
-    if type(node.op) is not ops.Transpose:
-        return None
-    (x,), perm = inputs_of(node), permutation(node)
-    if earlier := graph.producer(x, ops.Transpose):
-        (x,), perm = inputs_of(earlier), permuted(permutation(earlier), perm)
-    if list(perm) == sorted(perm):
-        return Same([x])
-    return [new_node(node, ops.Transpose(perm=perm), [x], node.outputs[0])] if earlier else None
-
-
-def _as_view(graph: Rewriter, node: Node) -> Answer:
-    if type(node.op) is not ops.Transpose or not graph.is_exact:
-        return None
-    (x,), (y,), perm = inputs_of(node), node.outputs, permutation(node)
-    ones = [axis for axis, size in enumerate(shape_of(x)) if isinstance(size, int) and size == 1]
-    others = [axis for axis in perm if axis not in ones]
-    if not ones or others != sorted(others):
-        return None
-    # Unlike a Reshape, these two need no target, which could be symbolic.
-    squeezed, places = like(x, permuted(shape_of(x), others)), [perm.index(axis) for axis in ones]
-    return [
-        new_node(node, ops.Squeeze(), [x, new_constant("axes", ones, np.int64)], squeezed),
-        new_node(node, ops.Unsqueeze(), [squeezed, new_constant("axes", places, np.int64)], y),
-    ]
-
-
-def _merged_views(graph: Rewriter, node: Node) -> Answer:
-    earlier = graph.producer(node.inputs[0], *VIEWS) if type(node.op) in VIEWS else None
-    target = [size if isinstance(size, int) else -1 for size in shape_of(node.outputs[0])]
-    if earlier is None or not graph.is_exact or target.count(-1) > 1 or 0 in target:
-        return None
-    return [
-        new_node(node, ops.Reshape(), [earlier.inputs[0], new_constant("shape", target, np.int64)], node.outputs[0])
-    ]

@@ -16,8 +16,11 @@ __device__ inline float exp(float x) { return expf(x); }
 __device__ inline float erf(float x) { return erff(x); }
 __device__ inline float tanh(float x) { return tanhf(x); }
 __device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-__device__ inline float gelu(float x) { return x * (0.5f * erfcf(-0.707106781f * x)); }
-__device__ inline float gelu_tanh(float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
+
+// x * gate, where a gate of 0 closes on -inf too.
+__device__ inline float gated(float x, float gate) { return maximum(x, finite_min) * gate; }
+__device__ inline float gelu(float x) { return gated(x, 0.5f * erfcf(-0.707106781f * x)); }
+__device__ inline float gelu_tanh(float x) { return gated(x, sigmoid(1.59576912f * x * (1 + 0.044715f * x * x))); }
 
 }  // namespace formula
 
