@@ -1,6 +1,8 @@
 """`Executable.profile` and `opgraph bench`."""
 
 import json
+import os
+import subprocess
 import sys
 import time
 
@@ -75,6 +77,15 @@ def test_bench_compares_times_and_traces(model, tmp_path, capsys):
     whole, *launches = json.loads(trace.read_text())["traceEvents"]
     assert [(event["ph"], event["name"]) for event in launches] == [("X", "Sin"), ("X", "Cos")]
     assert all(0 < event["ts"] + event["dur"] <= whole["dur"] for event in launches)
+
+
+def test_bench_writes_its_trace_although_nobody_reads_its_text(model, tmp_path):
+    trace, (reader, writer) = tmp_path / "trace.json", os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-u", "-m", "opgraph", "bench", model, "--random", "--trace", trace]
+    with open(writer, "w") as closed:
+        subprocess.run(command, stdout=closed, check=True)
+    assert json.loads(trace.read_text())["traceEvents"]
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y * 1.001, lambda y: y * np.nan, lambda y: y[1:]])

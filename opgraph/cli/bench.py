@@ -37,16 +37,15 @@ def run(arguments: argparse.Namespace) -> int:
         for (name, result), other in zip(results.items(), expected):
             _check(name, result, other)
 
-    seconds = race(contenders)
+    seconds, profile = race(contenders), executable.profile(feeds)
+    if arguments.trace:  # before printing, which a closed pipe cuts short
+        profile.save_trace(arguments.trace)
     rows = [(name, f"{median * 1e3:.3f} ms") for name, median in seconds.items()]
     if arguments.vs:
         rows.append(("speed", f"{seconds[arguments.vs] / seconds['opgraph']:.2f}x {arguments.vs}'s; the results agree"))
     inputs = [(name, f"{feed.dtype}{list(feed.shape)}") for name, feed in feeds.items()]
     print_sections({"Inputs": inputs, f"Median time of a run (threads: {threads})": rows})
-    profile = executable.profile(feeds)
     print(f"\nProfile: {profile}")
-    if arguments.trace:
-        profile.save_trace(arguments.trace)
     return 0
 
 
