@@ -59,7 +59,7 @@ class Primitive:
         """The operator as a formula over others, built in the graph `g`: a value, or a tuple of them."""
         raise NotImplementedError
 
-    def grad(self, g: Any, dy: Any, y: Any, *inputs: Any, **_: Any) -> Any:
+    def grad(self, g: Any, dy: Any, y: Any, /, *inputs: Any, **_: Any) -> Any:
         """The gradient for each input, built in the graph `g` from the output `y` and its gradient `dy`.
 
         Those two are tuples if the operator can have several outputs. None is a gradient of zero, and

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from opgraph.infer.rules import (
     sizes_from_vector,
     vector_values,
 )
+from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Element, Ratio, Shape
 from opgraph.ops.gradients import apply, cast_like, constant_of, known, recast, reshape_like, where
 from opgraph.ops.interpolation import reshaped
@@ -54,7 +55,7 @@ class Resizing(Primitive):
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
 
-    dtypes = {"roi": FLOATS, "scales": (FLOAT32,), "sizes": (INT64,)}
+    dtypes: ClassVar[DTypeTable] = {"roi": FLOATS, "scales": (FLOAT32,), "sizes": (INT64,)}
     host_inputs = ("roi", "scales", "sizes")
 
     @property

@@ -65,9 +65,10 @@ def _spread(
     out, x, windows = _laid_out(xp, out, x, windows, groups)
     image, patches = _canvas(xp, out.shape[:3], windows, dtype)
     w = w.astype(dtype, copy=False).reshape(groups, x.shape[2], depth).swapaxes(1, 2)
+    product = xp.multiply if x.shape[2] == 1 else xp.matmul  # matmul is slow where there is nothing to sum
     for batch, group, *box in tiles(xp, (*x.shape[:2], *x.shape[3:]), depth):
         target = patches[batch, group, ..., *box]
-        columns = xp.matmul(w[group], _matrices(xp, x[batch, group, :, *box], dtype))
+        columns = product(w[group], _matrices(xp, x[batch, group, :, *box], dtype))
         _add_patches(target, columns.reshape(target.shape), windows)
     if bias is not None:
         image += bias.astype(dtype, copy=False).reshape(*out.shape[1:3], *[1] * len(windows))

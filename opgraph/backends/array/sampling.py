@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from opgraph import ops
 from opgraph.backends.array.argmax import first_winner
+from opgraph.backends.array.argmax import first_winner, take_winner
 from opgraph.backends.array.common import array_kernel, in_float32
 from opgraph.backends.array.interpolation import Images, Tap, cubic_taps, linear_taps, working_dtype
 from opgraph.backends.array.tiling import tiles
@@ -139,7 +140,7 @@ def roi_align_grad(
             dterms = [dy[regions, *boxes] / math.prod(counts)] * 4
         else:
             terms = xp.stack(list(images.terms(image, reads)))
-            winner = terms.reshape(-1, *terms.shape[3:]).argmax(axis=0)
+            winner = first_winner(xp, terms.reshape(-1, *terms.shape[3:]), 0, largest=True)
             turns = xp.arange(4 * math.prod(counts)).reshape(4, *counts, 1, 1, 1, 1)
             dterms = xp.where(turns == winner, dy[regions, *boxes], 0)
         for corner, dterm in zip(itertools.product((0, 1), repeat=2), dterms):
@@ -172,7 +173,7 @@ def max_roi_pool_argmax(xp: ArrayModule, op: ops.MaxRoiPoolArgmax, x: Array, roi
     for tile, image, cells in _bin_cells(xp, op, x, rois, stream):
         values, positions = (source.read(image, cells) for source in (images, counted))
         winner = first_winner(xp, values.reshape(-1, *values.shape[2:]), 0, largest=True)
-        y[tile] = xp.take_along_axis(positions.reshape(-1, *winner.shape), winner[None], axis=0)[0]
+        y[tile] = take_winner(xp, positions.reshape(-1, *winner.shape), winner, 0)[0]
     return xp.moveaxis(y - 1, -1, 1)
 
 
