@@ -54,7 +54,7 @@ class Unary(Elementwise):
         raise GradientError(f"{self.op_name} has no gradient; give its class a derivative method")
 
     @at_full_precision
-    def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Value | None:
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, /) -> Value | None:
         slope = self.derivative(x, y)
         return where(slope, dy) if slope.dtype == BOOL else dy * slope
 

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 from opgraph import ops
-from opgraph.backends.array.argmax import first_winner
 from opgraph.backends.array.argmax import first_winner, take_winner
 from opgraph.backends.array.common import array_kernel, in_float32
 from opgraph.backends.array.interpolation import Images, Tap, cubic_taps, linear_taps, working_dtype
