@@ -408,6 +408,17 @@ def test_a_lacking_gradient_is_reported_and_ties_are_no_fault():
     assert "for x" in quickly("TopK", np.zeros((2, 4), "float32"), np.array([3])).gradient
 
 
+def test_sizes_are_guessed_apart_where_the_rule_relates_them():
+    def infer_shape(self, ctx, a, b):
+        ctx.require(a.rank == b.rank == 2, "needs matrices")
+        ctx.require(a.shape[1] == b.shape[0], "the inner sizes must match")
+        return a.shape[0], b.shape[0]  # right only if b is square
+
+    declare(infer_shape=infer_shape)
+    kernel(lambda xp, op, a, b: a @ b)
+    assert failure("Planted").check == "types"
+
+
 def test_indices_are_guessed_in_range():
     def infer_shape(self, ctx, x, indices):
         ctx.require(x.rank >= 1, "x must have rows")
@@ -518,6 +529,7 @@ def command(tmp_path, capsys, monkeypatch):
 def test_the_command_finds_specs_beside_the_module(command, tmp_path):
     status, output = command("--input", MATRIX, "--attr", "axis=0")
     assert status == 0 and output.startswith("ok   TopGap: ") and output.endswith("1 passed, 0 failed\n")
+    assert command("--import", str(tmp_path / "my_gaps.py"))[0] == 0
     (tmp_path / "specs").mkdir()
     (tmp_path / "specs" / "TopGap.toml").write_text(TOP_GAP_SPEC.replace("= 3", "= 6"))
     status, output = command()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _operators_of(module: str) -> list[str]:
     """Those that importing it registers or adds a kernel to; or, if it was loaded already, those that it defines."""
     before = {name: registry.lookup(name) for name in registry.names()}
+    module = _loaded_name(module) or module  # an installed package's operators have loaded by now
     import_user_module(module)
 
     def is_its(record: registry.OpRecord) -> bool:
@@ -75,6 +77,12 @@ def _operators_of(module: str) -> list[str]:
         return is_new or any(origin.startswith(f"{module}.") for origin in origins)
 
     return [name for name in registry.names() if is_its(registry.lookup(name))]
+
+
+def _loaded_name(file: str) -> str | None:
+    path = Path(file).resolve()
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return next((name for name, own in files.items() if isinstance(own, str) and Path(own) == path), None)
 
 
 def _attribute(text: str) -> tuple[str, Any]:

@@ -133,7 +133,7 @@ def corners(templates: Sequence[Template]) -> Iterator[Recipe]:
 
     def of(template: Template) -> Iterator[Recipe]:
         count = len(template.space.names)
-        sizes = [(extra,) * count for extra in range(4)] + _one_apart(count, (0, 1, 3))
+        sizes = [(extra,) * count for extra in range(4)] + _one_apart(count, (0, 1, 3)) + _one_apart(count, (1, 0), 3)
         by_size = [Recipe(template, extras, Flavour.PLAIN, 0) for extras in dict.fromkeys(sizes)]
         by_flavour = [Recipe(template, (3,) * count, flavour, salt) for salt in (1, 2) for flavour in Flavour]
         return _in_turn([by_size, by_flavour])
@@ -170,8 +170,8 @@ def _gentle(template: Template, extras: Sequence[int], flavour: Flavour, salt: i
     return Recipe(template, tuple(extras), Flavour.POSITIVE if is_empty else flavour, salt)
 
 
-def _one_apart(count: int, extras: Sequence[int]) -> list[tuple[int, ...]]:
-    return [tuple(extra if i == apart else 2 for i in range(count)) for extra in extras for apart in range(count)]
+def _one_apart(count: int, extras: Sequence[int], others: int = 2) -> list[tuple[int, ...]]:
+    return [tuple(extra if i == apart else others for i in range(count)) for extra in extras for apart in range(count)]
 
 
 def _in_turn(lists: Sequence[Sequence[Recipe]]) -> Iterator[Recipe]:

@@ -77,14 +77,18 @@ def guessed_cases(record: OpRecord, attributes: Mapping[str, Any], outputs: int 
     refusals: list[InferenceError] = []
 
     def accept(inputs: Sequence[Input], ranks: Sequence[int], dtype: DType) -> bool:
+        """With the same sizes for all inputs; and with sizes of their own, if the rule says how those relate."""
+        found: list[Case] = []
         for shared in (True, False):
             try:
-                cases.extend(typed_cases(record.name, _types(inputs, ranks, dtype, shared), attributes, outputs))
+                typed = typed_cases(record.name, _types(inputs, ranks, dtype, shared), attributes, outputs)
             except InferenceError as error:
                 refusals.append(error)
-            else:
-                return True
-        return False
+                continue
+            if not found or _relates_inputs(typed[0]):
+                found += typed
+        cases.extend(found)
+        return bool(found)
 
     likely = _likely_dtypes(record)
     for inputs in [required, every] if len(required) < len(every) else [every]:
@@ -100,6 +104,12 @@ def guessed_cases(record: OpRecord, attributes: Mapping[str, Any], outputs: int 
             f'check_op("{record.name}", "float32[N, C]"). The first guess got: {refusals[0]}'
         )
     return list({(case.name, len(case.outputs or ())): case for case in cases}.values())
+
+
+def _relates_inputs(case: Case) -> bool:
+    g = build(case)
+    mentioned = [getattr(requirement.condition, "symbols", ()) for requirement in g.requirements]
+    return any(sum(not x.type.symbols.isdisjoint(names) for x in g.inputs.values()) > 1 for names in mentioned)
 
 
 def _likely_dtypes(record: OpRecord) -> list[DType]:

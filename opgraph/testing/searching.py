@@ -60,23 +60,21 @@ class Search:
         self._shrinks = 0
 
     def run(self, examples: int, gentle: bool = False) -> Failure | None:
-        if gentle:
-            self._try(gentle_corners(self._templates), (examples + 1) // 2)
-        else:
-            self._try(corners(self._templates), (2 * examples + 4) // 5)
-        reserved = 0 if gentle else examples // 10
+        """Corners come first. Hypothesis then keeps near what it has tried, so independent draws make up the rest."""
+        templates, choose = self._templates, random.Random(self._seed).randrange
+        self._try(gentle_corners(templates) if gentle else corners(templates), (examples + 1) // 2)
         if not self._smallest:
-            self._draw(max(examples - len(self._verdicts) - reserved, 1), gentle)
-        if not self._smallest:
-            self._try(long_corners(self._templates), reserved)
+            self._draw(max((examples - len(self._verdicts)) * 2 // 3, 1), gentle)
+        if not gentle:
+            self._try(long_corners(templates), min(examples // 10, examples - len(self._verdicts)))
+        self._try((draw_recipe(templates, choose, gentle) for _ in range(examples)), examples - len(self._verdicts))
         return self._smallest and self._simplified(self._cropped(self._smallest))
 
     def _try(self, recipes: Iterable[Recipe], most: int) -> None:
-        """After a failure, it goes on only with those that are smaller."""
-        bound = None
-        for recipe in itertools.islice(recipes, most):
-            if (bound is None or sum(recipe.extras) < bound) and self._fails(recipe):
-                bound = sum(recipe.extras)
+        """So many that are new, unless one has failed."""
+        for recipe in itertools.islice((recipe for recipe in recipes if recipe not in self._verdicts), max(most, 0)):
+            if self._smallest or self._fails(recipe):
+                return
 
     def _draw(self, count: int, gentle: bool) -> None:
         @strategies.composite
@@ -119,12 +117,17 @@ class Search:
     def _cropped(self, failure: Failure) -> Failure:
         """Hypothesis draws new values with new sizes. This keeps the values, and cuts off what does not matter."""
         for name, low in failure.example.template.space.lows.items():
-            cut = failure.example.binding.values[name] - low
-            while cut:
-                size = failure.example.binding.values[name] - cut
-                smaller = (cropped(failure.example, name, size, from_end) for from_end in (False, True))
-                found = next(filter(None, (self._fails_alike(example, failure) for example in smaller)), None)
-                failure, cut = found or failure, min(cut, size - low) if found else cut // 2
+            while (size := failure.example.binding.values[name]) > low:
+                cuts = {*((size - low) >> shift for shift in range(size.bit_length())), 2, size - low - 1}
+                smaller = (
+                    cropped(failure.example, name, size - cut, from_end)
+                    for cut in sorted(cuts, reverse=True)
+                    if 0 < cut <= size - low
+                    for from_end in (False, True)
+                )
+                if not (found := next(filter(None, (self._fails_alike(x, failure) for x in smaller)), None)):
+                    break
+                failure = found
         return failure
 
     def _simplified(self, failure: Failure) -> Failure:

@@ -77,11 +77,13 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> None:
     rng, runs = np.random.default_rng(zlib.crc32(case.name.encode())), 0
     unranked = any(spec and spec.shape is None for spec in case.inputs)
     bindings = itertools.chain(_listed(case, g), _bindings(g, _RUNS * 5 if unranked else 0))
+    has_own = not all(kernel.is_builtin for listed in registry.lookup(case.op).kernels.values() for kernel in listed)
     before: list[Feeds] = []
     for binding in bindings if kernels else ():
         feeds = draw_feeds(case, graphs[-1], binding, rng)
-        # Looking for state takes several more runs, so it is done for listed sizes, static ones, and the last.
-        thorough = runs < len(case.sizes) or runs == _RUNS - 1 or not (binding.values or unranked)
+        # Looking for state takes several more runs. It is done at listed sizes, and once for a user's kernels.
+        is_last = runs == _RUNS - 1 or not (binding.values or unranked)
+        thorough = runs < len(case.sizes) or (is_last and has_own)
         earlier = [*before, *disturbed(case, graphs[-1], feeds)] if thorough else []
         try:
             outcome = harness.examine(feeds, binding, earlier, functools.partial(_expected, case, binding))
