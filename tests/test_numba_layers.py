@@ -26,15 +26,19 @@ def normal(rng, *shape, nan=0.0):
     return x
 
 
-def agree(op, *arrays, constants=(), kernel="numba"):
+def agree(op, *arrays, constants=(), kernel="numba", outputs=1):
     g = og.Graph()
     feeds = {f"x{i}": x for i, x in enumerate(arrays) if x is not None and i not in constants}
-    g.output(y=op(*(g.input(f"x{i}", x.dtype, x.shape) if f"x{i}" in feeds else x for i, x in enumerate(arrays))))
-    expected = og.compile(g, tuned=False).run(feeds)["y"]
-    first, second = (og.compile(g, threads=n, kernels={op.op_name: kernel}).run(feeds)["y"] for n in (1, 3))
+    y = op(
+        *(g.input(f"x{i}", x.dtype, x.shape) if f"x{i}" in feeds else x for i, x in enumerate(arrays)), outputs=outputs
+    )
+    g.output(*y if outputs > 1 else [y])
+    first, second = (og.compile(g, threads=n, kernels={op.op_name: kernel}).run(feeds) for n in (1, 3))
     where = f"{op} on {[None if x is None else x.shape for x in arrays]}"
-    np.testing.assert_array_equal(first, second, f"{where} depends on the thread count")
-    np.testing.assert_allclose(first, expected, 2e-5, 1e-5 * (1 + np.nanmax(abs(expected), initial=0)), err_msg=where)
+    for name, expected in og.compile(g, tuned=False).run(feeds).items():
+        np.testing.assert_array_equal(first[name], second[name], f"{where} depends on the thread count")
+        slack = 1e-5 * (1 + np.nanmax(abs(expected), initial=0))
+        np.testing.assert_allclose(first[name], expected, 2e-5, slack, err_msg=where)
 
 
 def epilogue(rng):
@@ -94,6 +98,35 @@ def test_convolution(rng):
         agree(op, x, w, maybe(rng, normal(rng, group * filters)), maybe(rng, normal(rng, *shape)), constants=(1, 2))
 
 
+def test_convolutions_with_the_channels_first_and_their_gradients(rng):
+    for _ in range(60):
+        attributes, spatial = window(rng, rng.choice([1, 2, 2]))
+        (inside, outside), transposed = rng.choices(SIZES, k=2), rng.random() < 0.5
+        x = normal(rng, rng.choice([1, 2, 6]), inside, *spatial, nan=0.3)
+        w = normal(rng, *((inside, outside) if transposed else (outside, inside)), *attributes["kernel_shape"])
+        if transposed and rng.random() < 0.5:
+            attributes["output_padding"] = [rng.randrange(stride + 1) for stride in attributes["strides"]]
+        op = (ops.ConvTranspose if transposed else ops.Conv)(**attributes)
+        agree(op, x, w, maybe(rng, normal(rng, outside)))
+        dy = normal(rng, *og.Graph().apply(op, x, w).shape, nan=0.3)
+        for gradient in (ops.ConvGradInput, ops.ConvGradFilter):
+            agree(gradient(transposed=transposed, **attributes), x, w, dy)
+
+
+def test_gemm(rng):
+    for _ in range(40):
+        (m, k, n), (swap_a, swap_b) = rng.choices(SIZES, k=3), rng.choices([False, True], k=2)
+        a, b = normal(rng, m, k, nan=0.3), normal(rng, k, n)
+        op = ops.Gemm(transA=swap_a, transB=swap_b)
+        agree(op, a.T if swap_a else a, b.T if swap_b else b, maybe(rng, normal(rng, n)))
+
+
+def test_where(rng):
+    for length in [*SIZES, 50_001]:
+        a, b = (normal(rng, *rng.choice([(), (1, 1), (3, length)]), nan=0.3) for _ in range(2))
+        agree(ops.Where(), normal(rng, 3, length) > 0, a, b)
+
+
 def test_winograd(rng):
     for _ in range(25):
         channels, filters = rng.choice([32, 48, 160]), rng.choice([32, 37, 70])
@@ -128,6 +161,22 @@ def test_attention(rng):
         agree(tuned.ScaledAttention(scale=d**-0.5, nan_to_zero=rng.random() < 0.5, **perms), q, k, v, maybe(rng, mask))
 
 
+def test_the_attention_operator(rng):
+    for _ in range(80):
+        b, shared, share, (s, t, d, e) = *rng.choices([1, 2, 3], k=3), rng.choices(SIZES, k=4)
+        s, past, flat = rng.choice([s, s, 1]), rng.choice([None, None, 0, 5]), rng.random() < 0.3
+        shapes = (shared * share, s, d), (shared, t, d), (shared, t, e)
+        arrays = [normal(rng, b, *shape, nan=0.3) for shape in shapes]
+        if flat:
+            arrays, past = [x.swapaxes(1, 2).reshape(b, x.shape[2], -1) for x in arrays], None
+        bias = normal(rng, *rng.choice([(), (s,), (b, 1, 1), (b, shared * share, s)]), t + (past or 0))
+        bias[bias < rng.choice([-9, 0, 2])] = -np.inf
+        arrays.append(rng.choice([None, bias, bias > -np.inf]))
+        arrays += [] if past is None else [normal(rng, b, shared, past, size) for size in (d, e)]
+        heads = {"q_num_heads": shared * share, "kv_num_heads": shared} if flat else {}
+        agree(ops.Attention(is_causal=rng.random() < 0.4, **heads), *arrays, outputs=1 if flat else rng.randint(1, 3))
+
+
 def test_softmax_and_the_normalisations(rng):
     for length in [*SIZES, 5000]:
         x, scale, bias = normal(rng, 9, length, nan=0.5) * 10 + 30, normal(rng, length), normal(rng, length)
@@ -141,8 +190,7 @@ def test_transpose(rng):
     for _ in range(60):
         shape = [rng.choice([*SIZES[1:], 150] if axis < 2 else SIZES[1:6]) for axis in range(rng.randint(2, 5))]
         perm = rng.sample(range(len(shape)), len(shape))
-        if perm != sorted(perm):
-            agree(ops.Transpose(perm=perm), normal(rng, *rng.sample(shape, len(shape))))
+        agree(ops.Transpose(perm=perm), normal(rng, *rng.sample(shape, len(shape))))
 
 
 def test_concat_and_split(rng):

@@ -13,7 +13,7 @@ import pytest
 from opgraph.testing.comparing import default_devices
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "opgraph"
-LAYERS = """errors dtypes dims ir plugins registry infer pickling builder ops backends
+LAYERS = """errors files dtypes dims ir plugins registry infer pickling builder ops backends
 passes executor autodiff drawing onnx testing cli""".split()  # noqa: SIM905
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
 

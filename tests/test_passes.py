@@ -195,43 +195,25 @@ def heads_first(x):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "mask", "shared", "is_lowered"),
+    ("attributes", "mask", "kernel"),
     [
-        ({}, None, 4, True),
-        ({"is_causal": True, "scale": 0.2}, None, 4, True),
-        ({}, "bool[B, 1, S, T]", 4, True),
-        ({}, "float32[S, T]", 4, True),
-        ({}, "bool[T]", 4, True),
-        ({}, None, 2, False),
-        ({"softcap": 2.0}, None, 4, False),
-        ({"left_window_size": 1}, None, 4, False),
-        ({"is_causal": True}, "bool[S, T]", 4, False),
-        ({}, "float32[S, min(T, 1)]", 4, False),
+        ({"is_causal": True}, "bool[S, T]", "numba"),
+        ({"softcap": 2.0}, None, "array"),
+        ({"left_window_size": 1}, None, "array"),
+        ({}, "float32[S, min(T, 1)]", "array"),
     ],
     ids=str,
 )
-def test_the_attention_operator(attributes, mask, shared, is_lowered):
-    g, q = net("B", "S", 4, 8)
-    k, v = (heads_first(g.input(name, "float32", ("B", "T", shared, 8))) for name in "kv")
-    op, masks = ops.Attention(**attributes), [g.input("mask", mask)] if mask else []
-    g.output(y=heads_first(op(op(heads_first(q), k, v, *masks), k, v, *masks)))
-    names = g.op_names()
-    assert names.count("_Attention" if is_lowered else "Attention") == 2
-    assert names.count("ReduceMax") <= 1
-    assert not is_lowered or names.count("Transpose") == len(masks)
-
-    def feeds(batch, queries, keys):
-        arrays = {"x": g.array(batch, queries, 4, 8), **{name: g.array(batch, keys, shared, 8) for name in "kv"}}
-        arrays["x"][:, -1:, 0] = np.nan
-        for given in masks:
-            bias = g.array(*og.dims.Binding({"B": batch, "S": queries, "T": keys}).shape(given.shape))
-            seen = bias > -0.5
-            if seen.ndim > 1:
-                seen[..., 0, :] = False
-            arrays["mask"] = seen if given.dtype == bool else np.where(seen, bias, -np.inf)
-        return arrays
-
-    assert_runs_agree(g, feeds(2, 37, 50), feeds(1, 1, 300), feeds(2, 5, 3), feeds(2, 3, 0), feeds(0, 2, 2))
+def test_the_attention_operator_is_tuned_where_it_can_be(attributes, mask, kernel):
+    g = og.Graph()
+    q, k = g.input("q", "float32[1, 4, S, 16]"), g.input("k", "float32[1, 2, T, 16]")
+    g.output(y=g.apply("Attention", q, k, k, g.input("mask", mask) if mask else None, name="a", **attributes))
+    feeds = {"q": np.ones((1, 4, 20, 16), "float32"), "k": np.ones((1, 2, 20, 16), "float32")}
+    if mask:
+        feeds["mask"] = np.ones((20, 20), bool) if "bool" in mask else np.ones((20, 1), "float32")
+    exe = og.compile(g)
+    np.testing.assert_allclose(exe.run(feeds)["y"], 1, 1e-6)
+    assert f"Attention 'a': {kernel} on cpu" in exe.explain()
 
 
 @pytest.mark.parametrize(
@@ -357,6 +339,19 @@ def test_a_run_that_breaks_an_assumption_is_still_right():
     assert sum(node.op.op_name == "_Linear" and node.inputs[3] is not None for node in g.lowered().nodes) == 2
     for length in (2, 0):
         g.check(x=(1, 6, 4), other=(length, 1, 1))
+
+
+def test_only_a_run_that_breaks_an_assumption_goes_without_the_rewrites_that_rest_on_sizes():
+    g, y = assuming(1, "K", 4)
+    g.output(y=g.apply("Reshape", g.apply("Transpose", y, perm=[0, 1, 2]), ops.Shape()(y), name="same") * 2.0)
+    exe = og.compile(g)
+    for length, shape in ((2, (2, 3, 4)), (0, (1, 6, 4)), (3, (3, 2, 4))):
+        feeds = {"x": g.array(1, 6, 4), "other": g.array(length)}
+        np.testing.assert_array_equal(exe.run(feeds)["y"], feeds["x"].reshape(shape) * 2, strict=True)
+        assert ("'same'" in exe.explain()) == (length == 0)
+        assert exe.profile(feeds, runs=1).launches
+    with pytest.raises(og.RequirementError, match="needed by node"):
+        exe.run({"x": g.array(1, 6, 4), "other": g.array(4)})
 
 
 def test_a_residual_broadcasts_when_the_formulas_fail():

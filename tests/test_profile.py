@@ -65,7 +65,7 @@ def test_bad_arguments_are_refused(tmp_path):
         executable.profile({"x": X}, runs=0)
     with pytest.raises(og.FeedError, match="missing"):
         executable.profile({})
-    with pytest.raises(og.OpGraphError, match="cannot write the trace"):
+    with pytest.raises(og.OpGraphError, match="cannot write"):
         executable.profile({"x": X}).save_trace(tmp_path)
 
 

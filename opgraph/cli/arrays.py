@@ -12,6 +12,7 @@ import numpy as np
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.errors import FeedError
+from opgraph.files import write_atomically
 
 SUFFIXES = (".npy", ".npz")
 _MAGIC = (b"\x93NUMPY", b"PK")
@@ -31,7 +32,6 @@ def read_arrays(path: str) -> HostArray | dict[str, HostArray]:
 
 def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
     """Not by `np.savez`, which takes some names for its own arguments. The format lacks bfloat16: it is widened."""
-    from opgraph.onnx.saving import write_atomically
 
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

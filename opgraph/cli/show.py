@@ -9,6 +9,7 @@ from pathlib import Path
 from opgraph.builder.picture import DEPTH
 from opgraph.cli.model import add_model_arguments, add_repeated, open_model
 from opgraph.errors import GraphError
+from opgraph.files import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opgraph.onnx.saving import write_atomically
 
     output: Path | None = arguments.output
     if output is None and sys.stdout.isatty():

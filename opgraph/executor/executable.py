@@ -18,7 +18,7 @@ from opgraph.backends.device import Array, HostArray, find_device
 from opgraph.backends.formula import FORMULA
 from opgraph.backends.kernel import Runnable
 from opgraph.builder import Graph
-from opgraph.errors import FeedError, GraphError, KernelError, suggest
+from opgraph.errors import FeedError, GraphError, KernelError, RequirementError, suggest
 from opgraph.executor.blueprint import Blueprint
 from opgraph.executor.explain import explain
 from opgraph.executor.feeds import ordered_feeds
@@ -30,6 +30,7 @@ from opgraph.infer.primitive import defines
 from opgraph.ir import Program
 from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.passes.pipeline import lower
+from opgraph.passes.trust import trusting
 
 _PLANS_KEPT = 32
 
@@ -90,9 +91,11 @@ def _subgraph(settings: Settings, program: Program) -> Runnable:
 class Executable:
     """A compiled graph. Any number of threads may run it at once."""
 
-    def __init__(self, program: Program, settings: Settings) -> None:
+    def __init__(self, program: Program, settings: Settings, may_trust: bool = True) -> None:
         self._program, self._settings = program, settings
-        self._blueprint = Blueprint(lower(program, settings), settings, functools.partial(_subgraph, settings))
+        self._trusted = trusting(program) if may_trust and settings.tuned else None
+        lowered = lower(self._trusted or program, settings)
+        self._blueprint = Blueprint(lowered, settings, functools.partial(_subgraph, settings))
         self._device = self._blueprint.device
         self._input_names = [tensor.name for tensor in program.inputs]
         self._output_names = list(program.outputs)
@@ -101,7 +104,7 @@ class Executable:
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()  # the least recently used comes first
         self._longest_run = 1  # in stages
         self._idle: list[Runner] = []
-        self._latest: list[Stage] = []
+        self._latest: list[Stage] | None = []  # None if that run was left to `_cautious`
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in their order. Feeds are never written, and each result is the caller's own."""
@@ -125,21 +128,38 @@ class Executable:
             runner = Runner(self._device, self._settings.threads)
         try:
             return runner.stream.run(functools.partial(self._execute, runner), feeds)
+        except RequirementError:
+            if self._trusted is None:
+                raise
         finally:
             runner.loose.clear()
             self._idle.append(runner)
+        results, self._latest = self._cautious.call(feeds), None
+        return results
 
     def explain(self) -> str:
         """Which kernel ran each node in the latest run, which declined and why, and the copies between devices."""
-        return explain(self._blueprint, self._latest)
+        latest = self._latest
+        return self._cautious.explain() if latest is None else explain(self._blueprint, latest)
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
         """The time of each launch, and the memory held, in the median of so many warm runs."""
         profiler = Profiler(self._device, self._settings.threads, self._blueprint.feeds)
-        return profiler.measure(functools.partial(self._execute, profiler), ordered_feeds(self._program, feeds), runs)
+        arrays = ordered_feeds(self._program, feeds)
+        try:
+            return profiler.measure(functools.partial(self._execute, profiler), arrays, runs)
+        except RequirementError:
+            if self._trusted is None:
+                raise
+        return self._cautious.profile(feeds, runs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self._program, self._settings)
+
+    @functools.cached_property
+    def _cautious(self) -> Executable:
+        """For the runs that break an assumption. It also refuses, in the graph's words, those that break more."""
+        return Executable(self._program, self._settings, may_trust=False)
 
     def _execute(self, runner: Runner, feeds: Sequence[Any]) -> list[Array]:
         """Written for the warm run of a tiny graph, where every call and comprehension shows."""

@@ -7,16 +7,16 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 
 from opgraph.backends.device import Array, Device
 from opgraph.dtypes import UINT8
-from opgraph.errors import GraphError, OpGraphError, printable
+from opgraph.errors import GraphError, printable
 from opgraph.executor.plan import Memory, Step
 from opgraph.executor.runner import Runner
+from opgraph.files import write_atomically
 
 
 @attrs.frozen
@@ -79,10 +79,7 @@ class Profile:
             event(t.op, t.start, t.seconds, node=t.node, kernel=t.kernel, device=t.device, shapes=t.shapes)
             for t in self.launches
         ]
-        try:
-            Path(path).write_text(json.dumps({"traceEvents": events}))
-        except OSError as error:
-            raise OpGraphError(f"cannot write the trace to {path}: {error.strerror}") from error
+        write_atomically(path, [json.dumps({"traceEvents": events}).encode()])
 
     def __repr__(self) -> str:
         return self.table()

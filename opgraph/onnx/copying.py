@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto, TypeProto
 
 from opgraph.errors import ModelError
+from opgraph.files import write_atomically
 from opgraph.onnx.files import TEXT_SUFFIXES
-from opgraph.onnx.saving import write_atomically
 from opgraph.onnx.tensors import TensorReader
 
 

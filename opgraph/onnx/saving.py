@@ -6,9 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from onnx import TensorProto
 
 from opgraph.builder import Graph
 from opgraph.errors import GraphError, ModelError
+from opgraph.files import write_atomically
 from opgraph.onnx.exporter import Export, Fallback, OpsetLacks
 from opgraph.onnx.files import MAX_BYTES, TEXT_SUFFIXES
 from opgraph.onnx.naming import NEWEST_OPSET, OLDEST_OPSET
@@ -63,27 +62,6 @@ def _at_default_opset(graph: Graph) -> Export:
         with contextlib.suppress(OpsetLacks):
             return Export(graph, opset, fallback)
     return Export(graph, NEWEST_OPSET, "refuse")  # for its error
-
-
-def write_atomically(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview]) -> None:
-    """Whatever happens, the path holds either its old contents or all of the new."""
-    target = Path(os.path.realpath(path))
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        if target.exists() and not target.is_file():
-            raise ModelError(f"cannot write {os.fspath(path)!r}: it exists, and is not a regular file")
-        with partial.open("xb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
-    except OSError as error:
-        raise ModelError(f"cannot write {os.fspath(path)!r}: {error.strerror or error}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _write_external(model: Path, weights: Sequence[tuple[TensorProto, HostArray]]) -> Path:

@@ -15,8 +15,7 @@ from opgraph.ir import Node, Tensor
 
 SMALL = 1 << 12  # elements; below this, generated code is not worth compiling
 
-_GATED = "maximum({0}, finite_min)"  # so that a gate of 0 closes on -inf too
-_SWISH = _GATED + " * sigmoid({0} * {alpha})"
+_SWISH = "gated({0}, sigmoid({0} * {alpha}))"
 
 # Each is both a Python expression on vectors and a CUDA expression on floats. {0} is the first input, and {alpha} an
 # attribute. The only literals are integers, since C++ would widen to double for any other.
@@ -36,7 +35,7 @@ _FORMULAS: dict[object, str] = {
     "Relu": "maximum({0}, zero)",
     "PRelu": "where({0} < zero, {0} * {1}, {0})",
     "HardSigmoid": "minimum(maximum({0} * {alpha} + {beta}, zero), one)",
-    "HardSwish": _GATED + " * minimum(maximum({0} / 6 + one / 2, zero), one)",
+    "HardSwish": "gated({0}, minimum(maximum({0} / 6 + one / 2, zero), one))",
     # These also depend on what `_variant` says.
     ("Sum", 2): "{0} + {1}",
     ("Max", 2): "maximum({0}, {1})",

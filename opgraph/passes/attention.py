@@ -1,23 +1,19 @@
-"""Makes `_Attention` of Softmax(Q @ K) @ V and of Attention, with their scales, masks and Transposes."""
+"""Recognises Softmax(Q @ K) @ V, with its scales, its mask and the Transposes around it."""
 
 from __future__ import annotations
-
-import math
 
 import attrs
 
 from opgraph import ops
-from opgraph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from opgraph.dtypes import FLOAT32
 from opgraph.ir import Node, Program, Tensor
 from opgraph.ops.tuned import ScaledAttention
 from opgraph.passes.rewriting import (
     Answer,
     MayTouch,
     Rewriter,
-    Steps,
     either_way,
     inputs_of,
-    new_constant,
     new_node,
     permutation,
     permuted,
@@ -25,7 +21,6 @@ from opgraph.passes.rewriting import (
     rewrite,
     shape_of,
 )
-from opgraph.passes.simplify import simplify
 
 _RANK = 4
 _MOST_STEPS = 4
@@ -43,11 +38,6 @@ class _Source:
 
 def recognise_attention(program: Program, may_touch: MayTouch) -> Program:
     return rewrite(program, may_touch, _recognise)
-
-
-def lower_attention(program: Program, may_touch: MayTouch) -> Program:
-    lowered = rewrite(program, may_touch, _lower)
-    return program if lowered is program else simplify(lowered, may_touch)  # the layers share what their masks need
 
 
 def _recognise(graph: Rewriter, node: Node) -> Answer:
@@ -94,54 +84,6 @@ def _needs_no_broadcast(graph: Rewriter, product: Node, logits: Tensor, values: 
         all(rank_of(x) == _RANK and graph.same_shape(shape_of(x)[:2], shape_of(values)[:2]) for x in operands)
         and graph.same_shape(shape_of(logits), shape_of(product.outputs[0]))
     )  # fmt: skip
-
-
-def _lower(graph: Rewriter, node: Node) -> Answer:
-    if type(node.op) is not ops.Attention or not _is_simple(graph, node):
-        return None
-    query, key, _, *masks = inputs_of(node)
-    scale, size = node.op.scale, shape_of(query)[3]
-    if scale is None:
-        if not isinstance(size, int):
-            return None
-        scale = max(size, 1) ** -0.5
-    q, k, v = (_trace(graph, x, ops.Transpose) for x in inputs_of(node)[:3])
-    op = ScaledAttention(scale=scale, q_perm=q.perm, k_perm=permuted(k.perm, (0, 1, 3, 2)), v_perm=v.perm)
-    steps, operands = Steps(node), (q.tensor, k.tensor, v.tensor)
-    if not masks:
-        return steps.finish(op, *operands, _causal_mask(steps, query, key) if node.op.is_causal else None)
-    (mask,), zero, hidden = masks, _number(0), _number(-math.inf)
-    if mask.type.dtype == BOOL:
-        mask = steps.add(ops.Where(), mask, zero, hidden)
-    # Not by `nan_to_zero`, which would also hide a NaN in q or k.
-    blind = steps.add(ops.Equal(), steps.add(ops.ReduceMax(), mask, new_constant("axes", [-1], INT64)), hidden)
-    return steps.finish(ops.Where(), blind, zero, steps.add(op, *operands, mask))
-
-
-def _is_simple(graph: Rewriter, attention: Node) -> bool:
-    """Its heads share no keys, and it has no cache, and at most one mask, which covers all the keys."""
-    op, (q, k, v, *_), (mask, *cache) = attention.op, inputs_of(attention), attention.inputs[3:]
-    has_extras = op.softcap or op.softmax_precision is FLOAT64 or max(op.left_window_size, op.right_window_size) >= 0
-    if has_extras or any(cache) or len(attention.outputs) > 1 or not graph.is_exact:
-        return False
-    if rank_of(q) != _RANK or not q.type.dtype == v.type.dtype == FLOAT32:
-        return False
-    if not graph.same_shape(shape_of(q)[:2], shape_of(k)[:2]):
-        return False
-    if mask is None:
-        return True
-    covers = graph.same_shape(shape_of(mask)[-1:], shape_of(k)[2:3])
-    return covers and mask.type.dtype in (BOOL, FLOAT32) and not op.is_causal
-
-
-def _causal_mask(steps: Steps, q: Tensor, k: Tensor) -> Tensor:
-    lengths = steps.add(ops.Concat(axis=0), *(steps.add(ops.Shape(start=2, end=3), x) for x in (q, k)))
-    hidden = steps.add(ops.Expand(), _number(-math.inf), lengths)
-    return steps.add(ops.Trilu(upper=True), hidden, new_constant("diagonal", 1, INT64))
-
-
-def _number(value: float) -> Tensor:
-    return new_constant(str(value), value, FLOAT32)
 
 
 def _trace(graph: Rewriter, tensor: Tensor, *kinds: type, readers: int | None = None) -> _Source:

@@ -11,7 +11,7 @@ from opgraph.errors import UnsupportedError, printable
 from opgraph.infer.foreign import Foreign
 from opgraph.ir import Node, Program
 from opgraph.passes.activations import recognise_activations
-from opgraph.passes.attention import lower_attention, recognise_attention
+from opgraph.passes.attention import recognise_attention
 from opgraph.passes.batch_norm import fold_batch_norm
 from opgraph.passes.epilogue import absorb_epilogues
 from opgraph.passes.fold import fold_constants
@@ -33,15 +33,14 @@ _PASSES = (
     recognise_norms,
     recognise_activations,
     uncover_transposes,
-    lower_attention,
-    recognise_attention,  # which also gives those the Transposes after them
+    recognise_attention,
     make_linear,
     keep_channels_last,
     absorb_epilogues,
     simplify_moves,
     fuse_elementwise,
 )
-_CPU_ONLY = (make_linear, recognise_attention, lower_attention, keep_channels_last, absorb_epilogues)
+_CPU_ONLY = (make_linear, recognise_attention, keep_channels_last, absorb_epilogues)
 
 
 def lower(program: Program, settings: Settings) -> Program:

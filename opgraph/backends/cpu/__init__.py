@@ -4,6 +4,7 @@ from opgraph.backends.cpu import (  # noqa: F401
     argmax,
     attention,
     channels_last,
+    convolution,
     fused,
     global_pooling,
     matrix,

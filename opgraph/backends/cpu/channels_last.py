@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.matrix import WeightedProduct, pack_weights, panel_count
+from opgraph.backends.cpu.matrix import Product, WeightedProduct, pack_weights, panel_count
 from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
@@ -19,19 +19,57 @@ from opgraph.infer.windows import Window
 _NO_AXIS = Window(length=1, kernel=1, stride=1, dilation=1, before=0, after=0, count=1)
 
 
-def _two_axes(windows: Sequence[Window]) -> Sequence[Window]:
+def two_axes(windows: Sequence[Window]) -> Sequence[Window]:
     """A signal is an image that is one pixel wide."""
     if len(windows) > 2:
         raise Decline("it takes one or two spatial axes")
     return [*windows, _NO_AXIS][:2]
 
 
-def _words(w: Window) -> HostArray:
+def window_words(w: Window) -> HostArray:
     return np.array([w.length, w.kernel, w.stride, w.dilation, w.before, w.count], np.int64)
 
 
+class Windowed(Product):
+    def padded(
+        self, x: TensorInfo, images: int, channels: int, rows: Window, columns: Window
+    ) -> tuple[list[Task], TensorInfo, int, int]:
+        """The task that pads x, if one is needed; the result; its lines in an image; and their pitch."""
+        height, line = rows.before + rows.length + max(rows.after, 0), columns.length * channels
+        pitch = line + (columns.before + max(columns.after, 0)) * channels
+        if images * height * pitch == x.size:
+            return [], x, height, pitch
+        padded = self.scratch(FLOAT32, images * height * pitch)
+        arguments = (x, padded, rows.length, line, height, rows.before, columns.before * channels, pitch)
+        return [Task("channels_last:pad", images * height, padded.size, arguments)], padded, height, pitch
+
+    def convolve(
+        self,
+        operands: tuple[TensorInfo, TensorInfo, TensorInfo],
+        rows: Window,
+        columns: Window,
+        residual: TensorInfo | None = None,
+        backwards: bool = False,
+    ) -> list[Task]:
+        """The operands are x, the packed weights and y. Going `backwards`, the first weights meet the last taps."""
+        (x, packed, y), groups = operands, self.op.group
+        images, channels = x.shape[0], x.shape[-1]
+        tasks, x, height, pitch = self.padded(x, images, channels, rows, columns)
+        pixels = grid(
+            (images, height * pitch), (rows.count, rows.stride * pitch), (columns.count, columns.stride * channels)
+        )
+        taps = [(rows.kernel, rows.dilation * pitch), (columns.kernel, columns.dilation * channels)]
+        length, filters = channels // groups, y.shape[-1] // groups
+        batches = np.arange(groups)[:, None] * [length, panel_count(filters), filters]
+        while not backwards and taps and (taps[-1][1] == length or taps[-1][0] == 1):
+            length *= taps.pop()[0]  # taps that lie side by side make one segment
+        segments = grid(*taps)[::-1].copy() if backwards else grid(*taps)
+        layout: dict[str, Any] = {"batches": batches, "segments": segments, "pitch": y.shape[-1], "residual": residual}
+        return [*tasks, self.product((x, packed, y), with_spares(pixels), length, filters, **layout)]
+
+
 @numba_kernel("_Conv")
-class Conv(WeightedProduct):
+class Conv(Windowed, WeightedProduct):
     def is_depthwise(self, w: tuple[int, ...]) -> bool:
         return bool(w[1] == 1 < w[0] == self.op.group)
 
@@ -45,38 +83,19 @@ class Conv(WeightedProduct):
             raise Decline("there is nothing to sum")
         windows = self.op.windows(x.shape[1:-1], w.shape[2:])
         self.require_unbroadcast(residual, (x.shape[0], *(window.count for window in windows), w.shape[0]))
-        return _two_axes(windows)
-
-    def padded(self, x: TensorInfo, rows: Window, columns: Window) -> tuple[list[Task], TensorInfo, int, int]:
-        """The task that pads x, if one is needed; the result; its lines in an image; and their pitch."""
-        images, channels = x.shape[0], x.shape[-1]
-        height, line = rows.before + rows.length + rows.after, columns.length * channels
-        pitch = line + (columns.before + columns.after) * channels
-        if images * height * pitch == x.size:
-            return [], x, height, pitch
-        padded = self.scratch(FLOAT32, images * height * pitch)
-        arguments = (x, padded, rows.length, line, height, rows.before, columns.before * channels, pitch)
-        return [Task("channels_last:pad", images * height, padded.size, arguments)], padded, height, pitch
+        return two_axes(windows)
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         (x, w, _, residual), [y], (rows, columns) = inputs, outputs, self.windows(inputs)
-        images, channels, groups = x.shape[0], x.shape[-1], self.op.group
         if self.is_depthwise(w.shape):
-            arguments = (x, PACKED, y, _words(rows), _words(columns), channels, *self.epilogue(y, residual))
-            return [Task("channels_last:depthwise", images * rows.count, 4 * y.size, arguments)]
+            arguments = (x, PACKED, y, *map(window_words, (rows, columns)), x.shape[-1], *self.epilogue(y, residual))
+            return [Task("channels_last:depthwise", x.shape[0] * rows.count, 4 * y.size, arguments)]
+        return self.convolve((x, PACKED, y), rows, columns, residual)
 
-        tasks, x, height, pitch = self.padded(x, rows, columns)
-        pixels = grid(
-            (images, height * pitch), (rows.count, rows.stride * pitch), (columns.count, columns.stride * channels)
-        )
-        taps = [(rows.kernel, rows.dilation * pitch), (columns.kernel, columns.dilation * channels)]
-        length, filters = channels // groups, y.shape[-1] // groups
-        batches = np.arange(groups)[:, None] * [length, panel_count(filters), filters]
-        while taps and (taps[-1][1] == length or taps[-1][0] == 1):  # taps that lie side by side make one segment
-            length *= taps.pop()[0]
-        operands, starts = (x, PACKED, y), np.concatenate([pixels, pixels[:1].repeat(TILE_ROWS)])
-        layout: dict[str, Any] = {"batches": batches, "segments": grid(*taps)}
-        return [*tasks, self.product(operands, starts, length, filters, pitch=y.shape[-1], residual=residual, **layout)]
+
+def with_spares(starts: HostArray) -> HostArray:
+    """Where rows start, and the spare entries that a last tile reads."""
+    return np.concatenate([starts, starts[:1].repeat(TILE_ROWS)])
 
 
 def grid(*axes: tuple[int, int]) -> HostArray:
@@ -91,10 +110,10 @@ def grid(*axes: tuple[int, int]) -> HostArray:
 class MaxPool(NativeKernel):
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         [x], [y] = inputs, outputs
-        rows, columns = _two_axes(self.op.windows(x.shape[1:-1]))
+        rows, columns = two_axes(self.op.windows(x.shape[1:-1]))
         if rows.dilation > rows.length or columns.dilation > columns.length:
             raise Decline("a window could step over the whole input")
-        arguments = (x, y, _words(rows), _words(columns), x.shape[-1])
+        arguments = (x, y, window_words(rows), window_words(columns), x.shape[-1])
         return [Task("channels_last:max_pool", x.shape[0] * rows.count, 2 * x.size, arguments)]
 
 
@@ -102,5 +121,6 @@ class MaxPool(NativeKernel):
 class GlobalAveragePool(NativeKernel):
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         [x], [y] = inputs, outputs
-        arguments = (x, y, math.prod(x.shape[1:-1]), x.shape[-1])
+        pixels = math.prod(x.shape[1:-1])
+        arguments = (x, y, pixels, x.shape[-1], pixels)
         return [Task("channels_last:average", x.shape[0] * panel_count(x.shape[-1]), x.size, arguments)]

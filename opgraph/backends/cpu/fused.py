@@ -17,16 +17,14 @@ _UNIT = 64  # elements: whole vectors, and whole cache lines
 # A row is a stretch of the innermost axis. Rows along the second axis follow one another with no division.
 _SOURCE = """
 import numpy as np
-from opgraph.backends.cpu.loops.functions import erf, exp, gelu, gelu_tanh, maximum, minimum, sigmoid, tanh
+from opgraph.backends.cpu.loops.functions import erf, exp, gated, gelu, gelu_tanh, maximum, minimum, sigmoid, tanh
 from opgraph.backends.cpu.native.simd import (
     LANES, absolute, inline, load, load_first, loop, splat, sqrt, store, store_first, where
 )
 
-FINITE_MIN = np.finfo(np.float32).min
-
 @inline
 def formula({parameters}):
-    zero, one, finite_min = splat(np.float32(0)), splat(np.float32(1)), splat(FINITE_MIN)
+    zero, one = splat(np.float32(0)), splat(np.float32(1))
     {assignments}
     return {result}
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.cpu.loops import matrix_words as words
+from opgraph.backends.cpu.moving import transpose_task
 from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel, round_up
 from opgraph.backends.device import HostArray
@@ -64,6 +65,14 @@ class Product(NativeKernel):
         name = getattr(self.op, "activation", "none")
         limits = (self.op.low, self.op.high) if name == "clip" else (-math.inf, math.inf)
         return residual or y, residual is not None, _ACTIVATIONS.get(name, words.CLIP), *limits
+
+    def pack_now(
+        self, b: TensorInfo, depth: int, columns: int, bias: TensorInfo | None = None
+    ) -> tuple[Task, TensorInfo]:
+        """The task that packs a batch of matrices in each run, and where to."""
+        panels = b.size // (depth * columns) * panel_count(columns)
+        packed = self.scratch(FLOAT32, panels * (depth + 1) * panel_width())
+        return Task("matrix:pack", panels, b.size, (b, bias or b, packed, depth, columns, bias is not None)), packed
 
     def product(
         self,
@@ -140,14 +149,29 @@ class MatMul(Product):
             raise Decline("packing does not pay for a vector")
         depth, columns = b.shape[-2:]
         _require_depth(depth)
-        panels = b.size // (depth * columns) * panel_count(columns)
-        packed = self.scratch(FLOAT32, panels * (depth + 1) * panel_width())
+        packing, packed = self.pack_now(b, depth, columns)
         rows, batch, batches = a.size // depth, y.shape[:-2], _ONE_BATCH
         if b.size > depth * columns:
             rows = a.shape[-2]
             steps = ((a.shape[:-2], rows * depth), (b.shape[:-2], panel_count(columns)), (batch, rows * columns))
             batches = np.stack([batch_offsets(batch, own, step) for own, step in steps], axis=1)
-        return [
-            Task("matrix:pack", panels, b.size, (b, packed, depth, columns)),
-            self.product((a, packed, y), row_starts(rows, depth), depth, columns, batches=batches),
-        ]
+        return [packing, self.product((a, packed, y), row_starts(rows, depth), depth, columns, batches=batches)]
+
+
+@numba_kernel("Gemm", dtypes=[FLOAT32])
+class Gemm(Product):
+    """For weights that change, and for gradients: it transposes and packs on every run."""
+
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (a, b, c), [y], op = inputs, outputs, self.op
+        if len(a.shape) != 2 or op.alpha != 1 or (c and (op.beta != 1 or c.shape != y.shape[1:])):
+            raise Decline("it takes a matrix, no factors, and for c only a row")
+        (rows, columns), depth, tasks, operands = y.shape, b.shape[op.transB], [], []
+        _require_depth(depth)
+        if rows < words.TILE_ROWS and not self.forced:
+            raise Decline("packing does not pay for so few rows")
+        for x, is_transposed in ((a, op.transA), (b, op.transB)):
+            operands.append(self.scratch(FLOAT32, *x.shape[::-1]) if is_transposed else x)
+            tasks += [transpose_task(x, operands[-1], (1, 0))] if is_transposed else []
+        packing, packed = self.pack_now(operands[1], depth, columns, c)
+        return [*tasks, packing, self.product((operands[0], packed, y), row_starts(rows, depth), depth, columns)]

@@ -48,7 +48,7 @@ class Winograd(Conv):
         patches = images * down * across
         if patches < _FEWEST_PATCHES and not self.forced:
             raise Decline("the image is too small for it to pay")
-        tasks, x, lines, pitch = self.padded(x, rows, columns)
+        tasks, x, lines, pitch = self.padded(x, images, channels, rows, columns)
         corners = grid((images, lines * pitch), (down, 2 * pitch), (across, 2 * channels))
         pixels = np.full((images, 2 * down, 2 * across), -1, np.int64)
         pixels[:, :height, :width] = np.arange(0, y.size, filters).reshape(y.shape[:3])

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 from numba import float32
 
 from opgraph.backends.cpu.loops.matrix import TILE, pack_panel, tile, tile_rows
-from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
+from opgraph.backends.cpu.loops.matrix_words import BLIND_TO_ZERO, NAN_TO_ZERO, TILE_ROWS
 from opgraph.backends.cpu.loops.normalization import exponentials
 from opgraph.backends.cpu.loops.rows import fill, load_part, store_part
 from opgraph.backends.cpu.native.simd import (
     WIDE,
     Ptr,
+    Vec,
     fma,
     inline,
     load_wide,
@@ -26,13 +29,35 @@ _LINE = 16  # floats in a cache line
 
 
 @inline
-def _weigh(scores: Ptr, keys: int, nan_to_zero: int) -> float:
-    """Turn a row of scores into weights, and return the factor that makes them add up to 1."""
+def _all_hidden(scores: Ptr, keys: int) -> bool:
+    key = 0
+    while key < keys and scores[key] == -math.inf:
+        key += 1
+    return key == keys
+
+
+@inline
+def _weigh(
+    scores: Ptr, keys: int, bias: Ptr, has_bias: int, flags: Ptr, has_flags: int, seen: int, guard: int
+) -> float:
+    """Turn a row of scores, which has its bias, into weights. Returns their factor; 0 asks for a row of zeros."""
+    for key in range(keys if has_flags else 0):
+        scores[key] = scores[key] if flags[key] else float32(-math.inf)
+    if seen < keys:
+        fill(scores + seen, keys - seen, -math.inf)
+    if guard == BLIND_TO_ZERO and (_all_hidden(scores, keys) or (has_bias and _all_hidden(bias, keys))):
+        fill(scores, keys, 0)
+        return float32(0)  # type: ignore[no-any-return]
     factor = float32(1) / exponentials(scores, scores, keys)
-    if nan_to_zero and factor != factor:
+    if guard == NAN_TO_ZERO and factor != factor:
         fill(scores, keys, 0)
         factor = float32(1)
     return factor  # type: ignore[no-any-return]
+
+
+@inline
+def _scaled(sums: Vec, factor: float) -> Vec:
+    return sums * factor if factor != 0 else splat_wide(float32(0))
 
 
 @inline
@@ -50,7 +75,8 @@ def attend(
     q: Ptr,
     k: Ptr,
     v: Ptr,
-    mask: Ptr,
+    bias: Ptr,
+    flags: Ptr,
     y: Ptr,
     heads: Ptr,
     query_starts: Ptr,
@@ -66,8 +92,10 @@ def attend(
     v_column_stride: int,
     mask_pitch: int,
     y_pitch: int,
-    has_mask: int,
-    nan_to_zero: int,
+    has_bias: int,
+    has_flags: int,
+    horizon: int,
+    guard: int,
     scale: float,
     scratch: Ptr,
     size: int,
@@ -102,17 +130,18 @@ def attend(
                 tile(sums, q + head[0], query_starts + row, score_starts, 1, depth, panel, panel, 0, height)
                 for i in range(height + height % 2):  # an odd tile's spare row must not hold stale subnormals
                     logits = load_wide(sums, i * WIDE) * scale
-                    if has_mask and i < height:
-                        logits += load_part(mask, head[3] + (row + i) * mask_pitch + key, keys - key)
+                    if has_bias and i < height:
+                        logits += load_part(bias, head[3] + (row + i) * mask_pitch + key, keys - key)
                     store(scores, i * pitch + key, logits)
             for i in range(height):
-                factors[i] = _weigh(scores + i * pitch, keys, nan_to_zero)
+                at, seen = head[3] + (row + i) * mask_pitch, horizon + row + i
+                factors[i] = _weigh(scores + i * pitch, keys, bias + at, has_bias, flags + at, has_flags, seen, guard)
             for column in range(0, width, WIDE):
                 panel = packed_values + column // WIDE * value_panel
                 tile(sums, scores, score_starts, score_starts, 1, keys, panel, panel, 0, height)
                 for i in range(height):
                     index = head[4] + (row + i) * y_pitch + column
-                    store_part(y, index, width - column, load_wide(sums, i * WIDE) * factors[i])
+                    store_part(y, index, width - column, _scaled(load_wide(sums, i * WIDE), factors[i]))
             row += height
     return 0
 
@@ -125,7 +154,8 @@ def attend_once(
     q: Ptr,
     k: Ptr,
     v: Ptr,
-    mask: Ptr,
+    bias: Ptr,
+    flags: Ptr,
     y: Ptr,
     heads: Ptr,
     keys: int,
@@ -133,8 +163,10 @@ def attend_once(
     width: int,
     k_pitch: int,
     v_pitch: int,
-    has_mask: int,
-    nan_to_zero: int,
+    has_bias: int,
+    has_flags: int,
+    horizon: int,
+    guard: int,
     scale: float,
     scratch: Ptr,
     size: int,
@@ -147,11 +179,11 @@ def attend_once(
             row, products = k + (head[1] + key * k_pitch), splat_wide(float32(0))
             for i in range(0, depth, WIDE):
                 products = fma(load_part(q, head[0] + i, depth - i), load_part(row, i, depth - i), products)
-            scores[key] = sum_lanes(products) * float32(scale) + (mask[head[3] + key] if has_mask else float32(0))
-        factor = _weigh(scores, keys, nan_to_zero)
+            scores[key] = sum_lanes(products) * float32(scale) + (bias[head[3] + key] if has_bias else float32(0))
+        factor = _weigh(scores, keys, bias + head[3], has_bias, flags + head[3], has_flags, horizon, guard)
         for column in range(0, width, WIDE):
             total = splat_wide(float32(0))
             for key in range(keys):
                 total = fma(scores[key], load_part(v, head[2] + key * v_pitch + column, width - column), total)
-            store_part(y, head[4] + column, width - column, total * factor)
+            store_part(y, head[4] + column, width - column, _scaled(total, factor))
     return 0

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from numba import float32
+
 from opgraph.backends.cpu.loops.epilogue import finish
 from opgraph.backends.cpu.loops.rows import copy, fill, load_part, store_part
-from opgraph.backends.cpu.native.simd import WIDE, Ptr, Vec, fma, inline, load_wide, loop, where
+from opgraph.backends.cpu.native.simd import WIDE, Ptr, Vec, fma, inline, load_wide, loop, splat_wide, where
 
 # The words that describe a window along one axis.
 _LENGTH, _KERNEL, _STRIDE, _DILATION, _BEFORE, _COUNT = range(6)
@@ -120,7 +122,7 @@ def max_pool(start: int, stop: int, worker: int, x: Ptr, y: Ptr, rows: Ptr, colu
 
 
 @loop
-def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, pixels: int, channels: int) -> int:
+def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, pixels: int, channels: int, divisor: int) -> int:
     """A unit is WIDE channels of one image. It sums in blocks, since an image may have millions of pixels."""
     groups = -(-channels // WIDE)
     for unit in range(start, stop):
@@ -132,5 +134,40 @@ def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, pixels: int, cha
             for pixel in range(first + 1, min(first + 1024, pixels)):
                 part += load_part(source, pixel * channels, channels - c)
             total += part
-        store_part(y, image * channels + c, channels - c, total / pixels)
+        store_part(y, image * channels + c, channels - c, total / divisor)
+    return 0
+
+
+@loop
+def add_patches(
+    start: int,
+    stop: int,
+    worker: int,
+    patches: Ptr,
+    bias: Ptr,
+    y: Ptr,
+    rows: Ptr,
+    columns: Ptr,
+    channels: int,
+    has_bias: int,
+) -> int:
+    """A unit is a line of y, to which it adds its part of every window's patch, [*kernel, channels]."""
+    patch = rows[_KERNEL] * columns[_KERNEL] * channels
+    for unit in range(start, stop):
+        image, row = divmod(unit, rows[_LENGTH])
+        line = y + unit * columns[_LENGTH] * channels
+        for c in range(0, channels, WIDE):
+            first = load_part(bias, c, channels - c) if has_bias else splat_wide(float32(0))
+            for column in range(columns[_LENGTH]):
+                store_part(line, column * channels + c, channels - c, first)
+        for i in range(rows[_KERNEL]):
+            down, rest = divmod(row + rows[_BEFORE] - i * rows[_DILATION], rows[_STRIDE])
+            for across in range(columns[_COUNT] if rest == 0 and 0 <= down < rows[_COUNT] else 0):
+                left, first_tap, last_tap = _reach(columns, across)
+                source = patches + ((image * rows[_COUNT] + down) * columns[_COUNT] + across) * patch
+                for j in range(first_tap, last_tap):
+                    at, tap = (left + j * columns[_DILATION]) * channels, (i * columns[_KERNEL] + j) * channels
+                    for c in range(0, channels, WIDE):
+                        total = load_part(line, at + c, channels - c) + load_part(source, tap + c, channels - c)
+                        store_part(line, at + c, channels - c, total)
     return 0

@@ -157,11 +157,16 @@ def pack_panel(panel: Ptr, b: Ptr, depth: int, columns: int, depth_stride: int, 
 
 
 @loop
-def pack(start: int, stop: int, worker: int, b: Ptr, packed: Ptr, depth: int, columns: int) -> int:
+def pack(
+    start: int, stop: int, worker: int, b: Ptr, bias: Ptr, packed: Ptr, depth: int, columns: int, has_bias: int
+) -> int:
     """A unit is a panel of one of a batch of matrices."""
     panels = -(-columns // WIDE)
     for unit in range(start, stop):
         column = unit % panels * WIDE
         source = b + (unit // panels * depth * columns + column)
-        pack_panel(packed + unit * (depth + 1) * WIDE, source, depth, columns - column, columns, 1)
+        panel = packed + unit * (depth + 1) * WIDE
+        pack_panel(panel, source, depth, columns - column, columns, 1)
+        if has_bias:
+            store(panel, 0, load_part(bias, column, columns - column))
     return 0

@@ -1,9 +1,9 @@
-"""Transposes, joins and splits, as copies of 2-D pieces."""
+"""Loops that only move elements. Transposes, joins and splits are copies of 2-D pieces."""
 
 from __future__ import annotations
 
 from opgraph.backends.cpu.loops.rows import copy
-from opgraph.backends.cpu.native.simd import LANES, Ptr, inline, loop, transpose_square
+from opgraph.backends.cpu.native.simd import LANES, Ptr, inline, load, loop, splat, store, transpose_square, where
 
 
 @inline
@@ -74,4 +74,16 @@ def copy_rows(
         count = min(length - column, stop - start)
         copy(y + (y_offset + row * y_pitch + column), x + (x_offset + row * x_pitch + column), count)
         start, row, column = start + count, row + 1, 0
+    return 0
+
+
+@loop
+def select(start: int, stop: int, worker: int, condition: Ptr, a: Ptr, b: Ptr, y: Ptr, a_step: int, b_step: int) -> int:
+    """A unit is an element. A step is 1, or 0 for a single number."""
+    whole = stop - (stop - start) % LANES
+    for i in range(start, whole, LANES):
+        first, second = load(a, i) if a_step else splat(a[0]), load(b, i) if b_step else splat(b[0])
+        store(y, i, where(load(condition, i) != 0, first, second))
+    for i in range(whole, stop):
+        y[i] = a[i * a_step] if condition[i] else b[i * b_step]
     return 0

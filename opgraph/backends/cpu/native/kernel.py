@@ -73,9 +73,9 @@ class NativeKernel(KernelMod):
         """From the operator and the types alone, and never from `data`: alike nodes share the answer."""
         raise NotImplementedError
 
-    def scratch(self, dtype: DType, size: int) -> TensorInfo:
+    def scratch(self, dtype: DType, *shape: int) -> TensorInfo:
         """For `plan`: workspace."""
-        self._scratch.append(TensorInfo(dtype, (size,)))
+        self._scratch.append(TensorInfo(dtype, shape))
         return self._scratch[-1]
 
     def scratch_each(self, dtype: DType, size: int) -> tuple[TensorInfo, int]:
