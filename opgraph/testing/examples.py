@@ -20,7 +20,8 @@ from opgraph.testing.spec_types import build_both, input_specs
 
 # Added to a symbol's lowest value. The long ones lie about vector widths, CUDA blocks and small-tensor thresholds.
 _SHORT = (0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8, 9)
-_LONG = (15, 16, 17, 31, 32, 33, 64, 65, 128, 129, 256, 257, 515, 1025, 4099, 16411)
+_LONG = (15, 16, 17, 31, 32, 33, 64, 65, 128, 129, 256, 257, 515, 1025, 2051, 4099)
+_VERY_LONG = 16411
 
 
 class Template:
@@ -141,8 +142,10 @@ def corners(templates: Sequence[Template]) -> Iterator[Recipe]:
     return _in_turn([list(of(template)) for template in templates])
 
 
-def long_corners(templates: Sequence[Template]) -> Iterator[Recipe]:
-    """Each size in turn past a threshold, a block and a vector."""
+def long_corners(templates: Sequence[Template], very_long: bool) -> Iterator[Recipe]:
+    """Each size in turn past a threshold, a block and a vector. Very long ones can take seconds."""
+    for extras in _one_apart(len(templates[0].space.names), (_VERY_LONG,) * very_long)[-2:]:
+        yield Recipe(templates[0], extras, Flavour.PLAIN, 0)
     flavours = itertools.cycle((Flavour.PLAIN, Flavour.TIES, Flavour.NAN))
     for size, salt in itertools.product((4099, 257, 33), range(3)):
         for template in templates:

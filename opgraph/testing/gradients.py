@@ -94,8 +94,9 @@ class _Probe:
             said = float(result[name].flat[index])
             if low <= said <= high or np.isnan(low) or (not np.isfinite(said) and self.is_singular):
                 continue
-            closer_low, closer_high = self.slopes(name, index, 0.25)  # at a jump, a shorter step finds another slope
-            if closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high:
+            closer_low, closer_high = self.slopes(name, index, 0.25)
+            is_jump = max(-closer_low, closer_high) > max(-2 * low, 2 * high, abs(said))  # steeper on a shorter step
+            if not is_jump and closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high:
                 place = ", ".join(map(str, np.unravel_index(index, result[name].shape)))
                 found = f"finite differences give {(low + high) / 2:.6g}"
                 return f"the gradient for {name}[{place}] is {said:.6g} on {device}, but {found}"

@@ -66,7 +66,8 @@ class Search:
         if not self._smallest:
             self._draw(max((examples - len(self._verdicts)) * 2 // 3, 1), gentle)
         if not gentle:
-            self._try(long_corners(templates), min(examples // 10, examples - len(self._verdicts)))
+            long = long_corners(templates, very_long=examples >= 200)
+            self._try(long, min(examples // 10, examples - len(self._verdicts)))
         self._try((draw_recipe(templates, choose, gentle) for _ in range(examples)), examples - len(self._verdicts))
         return self._smallest and self._simplified(self._cropped(self._smallest))
 
