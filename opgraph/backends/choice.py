@@ -94,7 +94,6 @@ class Candidates:
     def __init__(self, node: Node, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
         self._node, self._settings, self._compile = node, settings, compile
         self._initialised: dict[int, Chosen | str] = {}
-        self._latest: tuple[object, Chosen, object] | None = None
         name, device = node.op.op_name, find_device(settings.device)
         self._options = [(kernel, device) for kernel in kernels_for(name, device.kind, settings)]
         if defines(node.op, "expand") and settings.kernels.get(name, FORMULA.name) == FORMULA.name:
@@ -104,21 +103,9 @@ class Candidates:
 
     def first(self) -> Chosen:
         """The first kernel to take the node's dtypes, not yet resized."""
-        return self._choose(None, ())
+        return self.resized(None, ())
 
-    def resized(self, inputs: Sequence[TensorInfo | None], outputs: Sequence[TensorInfo]) -> Chosen:
-        problem: list[object] = [y.shape for y in outputs]
-        for x in inputs:
-            if x is not None:
-                problem += x.shape, id(x.data)
-        latest = self._latest
-        if latest and latest[0] == problem and not latest[1].withdrawn:  # as for most nodes, when one size changes
-            return latest[1]
-        chosen = self._choose(inputs, outputs)
-        self._latest = problem, chosen, inputs  # the inputs keep their data, and so its ids, alive
-        return chosen
-
-    def _choose(self, inputs: Sequence[TensorInfo | None] | None, outputs: Sequence[TensorInfo]) -> Chosen:
+    def resized(self, inputs: Sequence[TensorInfo | None] | None, outputs: Sequence[TensorInfo]) -> Chosen:
         refusals: tuple[str, ...] = ()
         for index, (record, _) in enumerate(self._options):
             try:

@@ -12,22 +12,28 @@ from opgraph.executor.plan import Memory, Step
 _ALIGNMENT = 256
 
 
-def place(steps: Sequence[Step]) -> dict[Device, int]:
+def aligned(size: int) -> int:
+    return (size + _ALIGNMENT - 1) & -_ALIGNMENT or _ALIGNMENT
+
+
+def place(steps: Sequence[Step], roomy: bool) -> dict[Device, int]:
     """Set the offset of each memory that is neither constant nor loose. Returns the arenas' sizes.
 
-    Going backwards, memory is taken at its last reader, and given back at the step that writes it.
+    Going backwards, memory is taken at its last reader, and given back at the step that writes it. If `roomy`, each
+    gets a quarter more than it needs.
     """
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
-    held: dict[Memory, int] = {}
+    held: set[Memory] = set()
     for step in reversed(steps):
         written = (*step.outputs, *step.workspace)
         for buffer in (*written, *step.inputs):
-            if buffer and (memory := buffer.memory).data is None and not memory.loose and memory not in held:
-                size = held[memory] = (memory.size + _ALIGNMENT - 1) & -_ALIGNMENT or _ALIGNMENT
-                memory.offset = arenas[memory.device].take(size)
+            if buffer and (memory := buffer.memory) not in held and memory.is_in_arena:
+                held.add(memory)
+                memory.size = aligned(memory.size + memory.size // 4 * roomy)
+                memory.offset = arenas[memory.device].take(memory.size)
         for buffer in written:
             if (memory := buffer.memory) in held:
-                arenas[memory.device].give(memory.offset, held.pop(memory))
+                arenas[memory.device].give(memory.offset, memory.size)
     return {device: arena.size for device, arena in arenas.items()}
 
 

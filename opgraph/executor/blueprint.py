@@ -45,7 +45,7 @@ class Blueprint:
         """A constant goes to a device once, for all plans."""
         buffer = self.uploaded[device].get(tensor) if value is tensor.data else None
         if buffer is None:
-            buffer = Buffer(Memory(device, 0, data=device.upload(value)), value.dtype, value.shape)
+            buffer = Buffer(Memory(device, 0, data=device.upload(value)), value.dtype, value.shape, tensor, value=value)
             if value is tensor.data:
                 self.uploaded[device][tensor] = buffer
         return buffer

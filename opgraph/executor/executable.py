@@ -25,6 +25,7 @@ from opgraph.executor.feeds import ordered_feeds
 from opgraph.executor.plan import Memory, Stage
 from opgraph.executor.planner import Planner
 from opgraph.executor.profile import Profile, Profiler
+from opgraph.executor.reviser import Reviser
 from opgraph.executor.runner import Runner, Withdrawn
 from opgraph.infer.primitive import defines
 from opgraph.ir import Program
@@ -102,6 +103,7 @@ class Executable:
         wanted = {node.inputs[index] for node in self._blueprint.program.nodes for index in node.wanted}
         self._deciding = [index for index, tensor in enumerate(program.inputs) if tensor in wanted]
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()  # the least recently used comes first
+        self._reviser: Reviser | Stage | None = None
         self._longest_run = 1  # in stages
         self._idle: list[Runner] = []
         self._latest: list[Stage] | None = []  # None if that run was left to `_cautious`
@@ -191,7 +193,7 @@ class Executable:
                 runner.launch(stage)
         except Withdrawn:
             self._stages.pop(key, None)
-            runner.recent = (), None
+            runner.recent, self._reviser = ((), None), None
             return self._execute(runner, feeds)
         self._latest = stages
         results = []
@@ -211,7 +213,14 @@ class Executable:
 
     def _plan(self, loose: Mapping[Memory, Array], values: Mapping[int, HostArray]) -> Stage:
         types = [(loose[memory].dtype, loose[memory].shape) for memory in self._blueprint.feeds]
-        return Planner.first_stage(self._blueprint, types, values)
+        reviser = self._reviser
+        if isinstance(reviser, Stage):  # most executables never see a second shape
+            reviser = self._reviser = Reviser(self._blueprint, reviser)
+        stage = reviser.revise(types) if reviser and not values else None
+        if stage is None:
+            stage = Planner.first_stage(self._blueprint, types, values, roomy=reviser is not None)
+            self._reviser = stage if stage.is_regular else reviser
+        return stage
 
     def _cached(self, key: Hashable) -> Stage | None:
         try:

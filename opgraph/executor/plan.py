@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from opgraph.backends.choice import Chosen
-from opgraph.backends.device import Array, Device
+from opgraph.backends.device import Array, Device, HostArray
 from opgraph.dtypes import DType
-from opgraph.ir import Node
+from opgraph.ir import Node, Tensor
 
 if TYPE_CHECKING:
     from opgraph.executor.planner import Planner
@@ -27,6 +27,10 @@ class Memory:
     loose: bool = False  # a feed, a result, an output that depends on data, or what a later stage reads
     offset: int = 0
 
+    @property
+    def is_in_arena(self) -> bool:
+        return self.data is None and not self.loose
+
 
 @attrs.define(eq=False)
 class Buffer:
@@ -35,16 +39,18 @@ class Buffer:
     memory: Memory
     dtype: DType
     shape: Any  # a tuple of ints; None while it depends on data
+    tensor: Any = None  # the Tensor that it holds; None for workspace
     is_view: bool = False  # of another shape than the memory's own array
+    value: HostArray | None = None  # if it is known before the run
 
     @classmethod
-    def new(cls, device: Device, dtype: DType, shape: Any) -> Buffer:
+    def new(cls, device: Device, dtype: DType, shape: Any, tensor: Tensor | None = None) -> Buffer:
         if shape is None:
-            return cls(Memory(device, 0, loose=True), dtype, None)
-        return cls(Memory(device, math.prod(shape) * dtype.itemsize), dtype, shape)
+            return cls(Memory(device, 0, loose=True), dtype, None, tensor)
+        return cls(Memory(device, math.prod(shape) * dtype.itemsize), dtype, shape, tensor)
 
-    def view(self, shape: tuple[int, ...]) -> Buffer:
-        return Buffer(self.memory, self.dtype, shape, is_view=True)
+    def view(self, shape: tuple[int, ...], tensor: Tensor) -> Buffer:
+        return Buffer(self.memory, self.dtype, shape, tensor, is_view=True)
 
 
 @attrs.define(eq=False)
@@ -64,6 +70,7 @@ class Stage:
     notes: dict[Node, str] = attrs.Factory(dict)  # for nodes that need no launch
     arenas: dict[Device, int] = attrs.Factory(dict)  # in bytes
     results: Sequence[Buffer] = ()
+    is_regular: bool = True  # the formulas gave every shape and value, none empty, so other shapes take the same steps
 
     # Unless it is the last: the next stage depends on the shapes of some buffers and the contents of others.
     measured: Sequence[Buffer] = ()

@@ -65,20 +65,22 @@ class Planner:
 
     @classmethod
     def first_stage(
-        cls, blueprint: Blueprint, feeds: Sequence[tuple[DType, Dims]], values: Mapping[int, HostArray]
+        cls, blueprint: Blueprint, feeds: Sequence[tuple[DType, Dims]], values: Mapping[int, HostArray], roomy: bool
     ) -> Stage:
-        """`values` are those of the feeds that decide shapes."""
+        """`values` are those of the feeds that decide shapes. A `roomy` arena lets the sizes grow a little."""
         inputs = blueprint.program.inputs
         planner = cls(blueprint, Shapes(blueprint.program), 0)
         planner._shapes.bind_feeds(inputs, feeds)
+        has_ranks = all(tensor.type.shape is not None for tensor in inputs)
+        planner._stage.is_regular = has_ranks and planner._shapes.formulas_hold and not values
         for index, value in values.items():
             planner._shapes.set_value(inputs[index], value.copy())
         for tensor, memory, (dtype, shape) in zip(inputs, blueprint.feeds, feeds):
-            buffer = Buffer(memory, dtype, shape)
+            buffer = Buffer(memory, dtype, shape, tensor)
             if blueprint.readers[tensor] >= _MANY_READERS and 0 < math.prod(shape) <= _SMALL_FEED:
                 buffer = planner._copy(buffer, memory.device, tensor.name)
             planner._homes[memory.device][tensor] = buffer
-        return planner._plan()
+        return planner._plan(roomy)
 
     def next_stage(self, measured: Sequence[Dims], read: Sequence[HostArray]) -> Stage:
         planner = Planner(self._blueprint, self._shapes.copy(), self._position)
@@ -94,7 +96,7 @@ class Planner:
                 planner._homes[buffer.memory.device][tensor] = attrs.evolve(buffer, shape=shape)
         return planner._plan()
 
-    def _plan(self) -> Stage:
+    def _plan(self, roomy: bool = False) -> Stage:
         blueprint, stage = self._blueprint, self._stage
         nodes = blueprint.program.nodes
         while self._position < len(nodes) and not self._awaited and not self._reading:
@@ -106,7 +108,7 @@ class Planner:
             self._pause()
         else:
             stage.results = self._results()
-        stage.arenas = arena.place(stage.steps)
+        stage.arenas = arena.place(stage.steps, roomy and stage.is_regular)
         del self._stage  # the stage refers to the planner; a cycle would keep evicted plans alive
         return stage
 
@@ -115,6 +117,7 @@ class Planner:
         if node.is_settled and shapes.formulas_hold and not (node in self._blueprint.small and self._has_values(node)):
             self._launch(node, list(map(shapes.shape, node.outputs)))
             return
+        self._stage.is_regular = False
         again, knowledge = shapes.infer_again(node)
         wanted = [(node.inputs[index], again.inputs[index]) for index in again.wanted]
         self._reading = [tensor for tensor, now in wanted if tensor and now and small_shape(now.type) is not None]
@@ -142,13 +145,15 @@ class Planner:
         """Every node of every new shape comes through here, so it calls little."""
         blueprint, stage, infos = self._blueprint, self._stage, self._infos
         if None not in sizes and not any(map(math.prod, sizes)):
-            stage.notes[node] = "empty"
+            stage.notes[node], stage.is_regular = "empty", False
             for tensor, shape in zip(node.outputs, sizes):
                 self._shapes.set_value(tensor, np.empty(shape, tensor.type.dtype))
             return
         if node in blueprint.views and None not in sizes and node.inputs[0]:
             device, stage.notes[node] = blueprint.views[node], "view"
-            self._homes[device][node.outputs[0]] = self._buffer(node.inputs[0], device).view(sizes[0])
+            source = self._buffer(node.inputs[0], device)
+            self._homes[device][node.outputs[0]] = source.view(sizes[0], node.outputs[0])
+            stage.is_regular &= source.value is None or source.value is source.tensor.data
             return
         given = [t and (infos.get(t) or self._info(t)) for t in node.inputs]
         results = [TensorInfo(tensor.type.dtype, shape) for tensor, shape in zip(node.outputs, sizes)]
@@ -164,9 +169,11 @@ class Planner:
         workspace = [Buffer.new(device, t.dtype, t.shape) for t in chosen.workspace] if chosen.workspace else ()
         outputs = []
         for tensor, result in zip(node.outputs, results):
-            outputs.append(buffer := Buffer.new(device, result.dtype, result.shape))
+            outputs.append(buffer := Buffer.new(device, result.dtype, result.shape, tensor))
             homes[tensor] = buffer
-            if not tensor.is_known:
+            if tensor.is_known:
+                stage.is_regular = False
+            else:
                 infos[tensor] = result
         stage.steps.append(Step(node, chosen, inputs, workspace, outputs))
 
@@ -188,7 +195,7 @@ class Planner:
         return homes[tensor]
 
     def _copy(self, source: Buffer, device: Device, what: str) -> Buffer:
-        target = Buffer.new(device, source.dtype, source.shape)
+        target = Buffer.new(device, source.dtype, source.shape, source.tensor)
         name = f"copy {what!r} from {source.memory.device.name} to {device.name}"
         self._stage.steps.append(Step(None, Chosen(name, copier(source.memory.device, device)), [source], [], [target]))
         return target

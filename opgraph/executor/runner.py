@@ -33,6 +33,8 @@ class Runner:
         self._streams = {device: self.stream}
         self._views: dict[tuple[Node | None, Device], Stream] = {}
         self._arenas: dict[Device, Array] = {}
+        self._bound_last: dict[tuple[Step, bool], tuple[_Call, bool]] = {}  # a revised stage shares many of its steps
+        self._carved: dict[Buffer, Array] = {}  # while a stage is being bound
         self._calls: weakref.WeakKeyDictionary[Stage, _Bound] = weakref.WeakKeyDictionary()
 
     def launch(self, stage: Stage) -> None:
@@ -57,7 +59,8 @@ class Runner:
     def _bind(self, stage: Stage) -> _Bound:
         for device, size in stage.arenas.items():
             if device not in self._arenas or self._arenas[device].size < size:
-                self._calls.clear()  # they hold the old arena
+                for holder in (self._calls, self._bound_last, self._carved):  # of the old arena
+                    holder.clear()
                 self._arenas.pop(device, None)
                 try:
                     self._arenas[device] = device.empty((size,), UINT8)
@@ -67,15 +70,16 @@ class Runner:
         return bound
 
     def _bind_steps(self, steps: Sequence[Step]) -> _Bound:
-        calls, firsts = list[_Call](), list[Step]()
+        calls, firsts, earlier = list[_Call](), list[Step](), self._bound_last
+        self._bound_last = {}
         for join, neighbours in itertools.groupby(steps, _JOIN):
             group = list(neighbours)
-            if join is None or len(group) == 1:
-                calls += [self._bind_step(step)[0] for step in group]
-                firsts += group
-            else:
-                calls.append(_joined(join, [self._bind_step(step, to_join=True) for step in group]))
-                firsts.append(group[0])
+            to_join = join is not None and len(group) > 1
+            parts = [earlier.get((step, to_join)) or self._bind_step(step, to_join) for step in group]
+            self._bound_last.update(zip(zip(group, itertools.repeat(to_join)), parts))
+            calls += [_joined(join, parts)] if to_join else [call for call, _ in parts]
+            firsts += group[:1] if to_join else group
+        self._carved.clear()
         return calls, firsts
 
     def _bind_step(self, step: Step, to_join: bool = False) -> tuple[_Call, bool]:
@@ -89,7 +93,8 @@ class Runner:
                 is_late = is_late or buffer is not None
                 arrays.append(None)
             else:
-                arrays.append(self.array(buffer))
+                array = self._carved.get(buffer)
+                arrays.append(self._carved.setdefault(buffer, self.array(buffer)) if array is None else array)
         first, last = len(step.inputs), len(arrays) - len(step.outputs)
         inputs, workspace, outputs = arrays[:first], arrays[first:last], arrays[last:]
         if is_late:

@@ -103,6 +103,7 @@ class Recognised(_Attending):
 @numba_kernel("Attention", dtypes=[(FLOAT32, FLOAT32, FLOAT32, mask) for mask in (FLOAT32, BOOL)])
 class Attention(_Attending):
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        super().init(inputs, outputs)
         op, valid_keys = self.op, inputs[6]
         has_window = max(op.left_window_size, op.right_window_size) >= 0
         if op.softcap or has_window or valid_keys or op.softmax_precision is FLOAT64 or len(outputs) > 3:

@@ -26,6 +26,7 @@ class _ChannelsFirst(Windowed):
     """An *image* is what the windows lie on, and *cells* has one element a window. w is [cells', image's, *kernel]."""
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        super().init(inputs, outputs)
         if self.op.group != 1:
             raise Decline("it takes one group")
 

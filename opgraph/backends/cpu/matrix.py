@@ -48,7 +48,7 @@ def pack_weights(weights: HostArray, bias: HostArray | None, groups_inside: bool
 
 def row_starts(rows: int, pitch: int) -> HostArray:
     """With the spare entries that a last tile reads."""
-    starts = np.arange(rows + words.TILE_ROWS) * pitch
+    starts = np.arange(0, (rows + words.TILE_ROWS) * pitch, pitch)
     starts[rows:] = 0
     return starts
 
@@ -104,14 +104,16 @@ class WeightedProduct(Product):
         raise NotImplementedError
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        super().init(inputs, outputs)
         _, w, bias, _ = inputs
         if w.data is None or (bias and bias.data is None):
             raise Decline("the weights are not constant")
         self._packed: list[HostArray] = []  # filled by the first plan that needs it, and shared by all
 
     def packed(self, inputs: Sequence[TensorInfo]) -> HostArray:
-        _, w, bias, _ = inputs
-        if not self._packed and w.data is not None:
+        if not self._packed:
+            _, w, bias, _ = inputs
+            assert w.data is not None
             self._packed.append(self.pack(w.data, bias and bias.data))
         return self._packed[0]
 

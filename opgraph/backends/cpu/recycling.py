@@ -47,7 +47,9 @@ class Recycler:
         return array
 
     def _take(self, size: int) -> _Block | None:
-        for block in reversed(self._blocks.copy()):  # the latest is the likeliest to be in the cache
+        blocks = self._blocks.copy()
+        blocks.rotate(2)  # the latest are the likeliest to be in the cache; after those, the oldest to be free
+        for block in blocks:
             if size <= block.memory.size <= size + size // 2 and block.references() == _UNUSED and self._claim(block):
                 if block.references() == _UNUSED:
                     return block

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from opgraph.backends.cpu.loops.epilogue import finish
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.loops.rows import fill, load_part
+from opgraph.backends.cpu.loops.rows import AHEAD, fill, load_part
 from opgraph.backends.cpu.native.simd import (
     LANES,
     WIDE,
@@ -50,6 +50,9 @@ def _rows(
             panel += WIDE
             coming += pace
             prefetch(coming, 0)
+            if rows == 2:  # the weights then come straight from memory, and every line must be asked for early
+                for line in range(0, WIDE, 16):
+                    prefetch(panel, AHEAD + line)
             b = load_wide(panel, 0)
             c0, c1, c2 = fma(a0[k], b, c0), fma(a1[k], b, c1), fma(a2[k], b, c2)
             c3, c4, c5 = fma(a3[k], b, c3), fma(a4[k], b, c4), fma(a5[k], b, c5)
@@ -118,7 +121,7 @@ def product(
     """A unit is a panel for a block of rows. `batches` has each product's offset in a, in the panels and in y."""
     sums, panel_size = local_floats(TILE), (count * length + 1) * WIDE
     panels, blocks = -(-columns // WIDE), -(-rows // block)
-    pace = -(-WIDE * TILE_ROWS // block)
+    pace = -(-WIDE * TILE_ROWS // block) if rows > 2 else 0
     for unit in range(start, stop):
         batch, column = batches + 3 * (unit // (panels * blocks)), unit % panels * WIDE
         row = unit // panels % blocks * block

@@ -8,7 +8,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -91,9 +91,12 @@ class NativeKernel(KernelMod):
         """The array that `PACKED` stands for in this kernel's tasks."""
         return None
 
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        dtypes = [x and x.dtype for x in (*inputs, *outputs)]
+        self._kind = _token(cast(Any, type(self)), self.op.identity, self.threads, self.forced, *dtypes)
+
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[TensorType]:
-        operands = [x and (x.dtype, x.shape, x.data is None) for x in (*inputs, *outputs)]
-        key: Any = (type(self), self.op.identity, self.threads, self.forced, *operands)
+        key = self._kind, *[x and x.shape for x in (*inputs, *outputs)]
         layout = _layouts.get(key)
         if layout is None:
             if len(_layouts) >= _LAYOUTS_KEPT:
@@ -163,6 +166,12 @@ class _Layout:
 
 
 _layouts: dict[Hashable, _Layout] = {}
+
+
+@functools.lru_cache(maxsize=1024)
+def _token(*description: object) -> object:
+    """Stands for the description in keys, and is quicker to hash."""
+    return object()
 
 
 @attrs.define(eq=False)

@@ -29,7 +29,7 @@ from opgraph.backends.cpu.native.layout import (
 from opgraph.backends.cpu.native.numba_types import I32, I64, Pointer, address
 from opgraph.backends.cpu.native.simd import Function, Ptr, builtin, call_llvm, inline, loop
 
-_SPINS = 1 << 15  # about a millisecond: long enough to bridge the Python between two nodes
+_SPINS = 1 << 17  # a few milliseconds: long enough to bridge the planning of a new shape
 
 
 @builtin

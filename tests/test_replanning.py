@@ -1,0 +1,95 @@
+"""An executable revises its latest plan for new shapes. Whatever came before, a run must equal a first run."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph import ops
+from opgraph.executor.planner import Planner
+from opgraph.testing.comparing import default_devices
+
+WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8
+
+
+def decoder(g, x, past):
+    cache = ops.Concat(axis=0)(past, ops.Tanh()(x @ WEIGHTS))
+    y = ops.Softmax()(x @ ops.Transpose()(cache) / 8.0) @ cache
+    return cache, ops.Relu()(y @ WEIGHTS) @ WEIGHTS + x
+
+
+def values_from_sizes(g, x, past):
+    n, m = x.shape[0], past.shape[0]
+    joined = ops.Concat(axis=0)(x, past)
+    return ops.Slice()(joined, [m // 2], [n + m], [0]) * ops.Cast(to="float32")(g.constant(n)), ops.Shape()(joined)
+
+
+def a_view_of_sizes(g, x, past):
+    g.require("N % 2 == 1")
+    length = x.shape[0] % 4 // 2 + 1
+    return [ops.Reshape()(ops.Shape()(past), [length, 2 // length]) * 3]
+
+
+def views_and_copies(g, x, past):
+    flat = ops.Reshape(allowzero=True)(x, [x.shape[0] * 2, 32])
+    return x, flat, ops.Flatten(axis=0)(flat + 1.0), x + x * x - ops.Sin()(x) / ops.Exp()(x), ops.Pad()(past, [1] * 4)
+
+
+def sizes_that_depend_on_data(g, x, past):
+    return [ops.Compress(axis=0)(x, ops.ReduceSum(keepdims=False)(x, [1]) > 0.0) * 2.0]
+
+
+def built(network):
+    g = og.Graph()
+    results = network(g, g.input("x", "float32[N, 64]"), g.input("past", "float32[M, 64]"))
+    g.output(**{f"y{index}": y for index, y in enumerate(results)})
+    return g
+
+
+def drawn_feeds(seed, count):
+    pick, rng, n, m = random.Random(seed), np.random.default_rng(seed), 9, 9
+    for _ in range(count):
+        n = pick.choice([n, n, 1, 3, 7, 71, 85])
+        m = pick.choice([m, m + 1, m + 1, 0, 1, 2, 80])
+        yield {"x": rng.standard_normal((n, 64), "float32"), "past": rng.standard_normal((m, 64), "float32")}
+
+
+def assert_as_first_runs(g, feeds, results):
+    for given, result in zip(feeds, results, strict=True):
+        for name, expected in og.compile(g, tuned=False).run(given).items():
+            np.testing.assert_allclose(result[name], expected, 1e-4, 1e-4, strict=True)
+
+
+@pytest.mark.parametrize("device", default_devices())
+@pytest.mark.parametrize(
+    "network", [decoder, values_from_sizes, a_view_of_sizes, views_and_copies, sizes_that_depend_on_data]
+)
+def test_any_order_of_shapes(network, device):
+    g, feeds = built(network), list(drawn_feeds(0, 40 if device == "cpu" else 12))
+    assert_as_first_runs(g, feeds, list(map(og.compile(g, device).run, feeds)))
+
+
+def test_threads_that_revise_at_once():
+    g, feeds = built(decoder), list(drawn_feeds(1, 80))
+    with ThreadPoolExecutor(4) as pool:
+        assert_as_first_runs(g, feeds, list(pool.map(og.compile(g).run, feeds)))
+
+
+def test_a_growing_cache_is_seldom_planned_from_nothing_and_resizes_only_what_it_reaches(monkeypatch):
+    planned, resized, first_stage = [], [], Planner.first_stage
+    monkeypatch.setattr(Planner, "first_stage", lambda *args, **keys: planned.append(1) or first_stage(*args, **keys))
+
+    @og.register_kernel("Tanh", priority=99)
+    class Counting(og.KernelMod):
+        def resize(self, inputs, outputs):
+            resized.append(1)
+
+        def launch(self, inputs, workspace, outputs, stream):
+            np.tanh(inputs[0], out=outputs[0])
+
+    exe = og.compile(built(decoder))
+    for length in range(100, 200):
+        exe.run({"x": np.ones((1, 64), "float32"), "past": np.ones((length, 64), "float32")})
+    assert len(resized) == len(planned) <= 5  # each plan has room for a quarter more
