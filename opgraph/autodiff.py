@@ -18,9 +18,9 @@ from opgraph.errors import GradientError, GraphError, InferenceError, OpGraphErr
 from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ops import Identity
-from opgraph.ops.capturing import capturing
-from opgraph.ops.gradients import full_like, known, sum_to
-from opgraph.ops.pullback import ancestry
+from opgraph.ops.formulas.basics import full_like, known, sum_to
+from opgraph.ops.formulas.capturing import capturing
+from opgraph.ops.formulas.pullback import ancestry
 
 
 def grad(graph: Graph, of: str | Value, wrt: str | Value | Iterable[str | Value], *, prefix: str = "grad_") -> Graph:

@@ -11,12 +11,7 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_rank
 from opgraph.ir import Shape
 from opgraph.ops.elementwise import Unary
-from opgraph.ops.gradients import (
-    apply,
-    at_full_precision,
-    cast_like,
-    where,
-)
+from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, where
 
 __all__ = [
     "Celu",

@@ -14,9 +14,18 @@ from opgraph.infer import Context, Operand, register_op
 from opgraph.infer.rules import match, match_axes, require_rank, require_shape, sizes_from_vector
 from opgraph.infer.windows import OnnxWindowed, Window, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, recast, reshape_like, sum_over, where
-from opgraph.ops.interpolation import Reading, Taps, near, reshaped
-from opgraph.ops.window_formulas import correlated, filter_gradient, spread
+from opgraph.ops.formulas.basics import (
+    apply,
+    at_full_precision,
+    cast_like,
+    full_like,
+    recast,
+    reshape_like,
+    sum_over,
+    where,
+)
+from opgraph.ops.formulas.interpolation import Reading, Taps, near, reshaped
+from opgraph.ops.formulas.windows import correlated, filter_gradient, spread
 
 __all__ = ["Col2Im", "Conv", "ConvGradFilter", "ConvGradInput", "ConvTranspose", "DeformConv", "MaxUnpool"]
 

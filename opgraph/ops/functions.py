@@ -12,14 +12,7 @@ from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, registe
 from opgraph.infer.rules import require_scalar
 from opgraph.ir import Element, Shape
 from opgraph.ops.elementwise import Binary, Elementwise, Unary, Variadic
-from opgraph.ops.gradients import (
-    apply,
-    at_full_precision,
-    cast_like,
-    constant_of,
-    where,
-    zero_gradient,
-)
+from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, constant_of, where, zero_gradient
 
 __all__ = [
     "Acos",

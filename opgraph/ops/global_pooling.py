@@ -13,8 +13,8 @@ from opgraph.errors import InferenceError
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, recast, reshape_like, where
-from opgraph.ops.window_formulas import at_winners, signed_power
+from opgraph.ops.formulas.basics import apply, recast, reshape_like, where
+from opgraph.ops.formulas.windows import at_winners, signed_power
 
 __all__ = ["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GlobalPool", "GlobalPoolGrad"]
 

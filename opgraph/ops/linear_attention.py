@@ -12,7 +12,7 @@ from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.attention import by_head
 from opgraph.ops.control import Scan
-from opgraph.ops.gradients import (
+from opgraph.ops.formulas.basics import (
     apply,
     at_full_precision,
     full_like,

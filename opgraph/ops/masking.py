@@ -11,10 +11,7 @@ from opgraph.dtypes import BOOL, INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank
 from opgraph.ir import Shape
-from opgraph.ops.gradients import (
-    apply,
-    reshape_like,
-)
+from opgraph.ops.formulas.basics import apply, reshape_like
 
 __all__ = ["Compress", "NonZero", "Trilu"]
 

@@ -13,8 +13,8 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element, Shape
 from opgraph.ir.types import MAX_RANK
-from opgraph.ops.gradients import apply, reshape_like, sum_over, where
-from opgraph.ops.moving import flat, moved_back, sizes_at, typed_like
+from opgraph.ops.formulas.basics import apply, reshape_like, sum_over, where
+from opgraph.ops.formulas.moving import flat, moved_back, sizes_at, typed_like
 
 __all__ = ["CenterCropPad", "Expand", "Pad", "Tile"]
 

@@ -14,8 +14,8 @@ from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.infer.windows import AutoPad, OnnxWindowed, Window, require_real_cells, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.gradients import at_full_precision, full_like, recast, where
-from opgraph.ops.window_formulas import added_at_winners, at_winners, shared_out, signed_power
+from opgraph.ops.formulas.basics import at_full_precision, full_like, recast, where
+from opgraph.ops.formulas.windows import added_at_winners, at_winners, shared_out, signed_power
 
 __all__ = [
     "AveragePool",

@@ -12,10 +12,10 @@ from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, reg
 from opgraph.infer.rules import replace_axis, require_broadcasts_to, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.convolution import Convolution
-from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, known, reshape_like, sum_over
+from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, full_like, known, reshape_like, sum_over
+from opgraph.ops.formulas.moving import gathered_back
+from opgraph.ops.formulas.pullback import pullback
 from opgraph.ops.linalg import product_shape
-from opgraph.ops.moving import gathered_back
-from opgraph.ops.pullback import pullback
 
 __all__ = [
     "ConvInteger",

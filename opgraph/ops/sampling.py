@@ -23,9 +23,9 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, at_full_precision, cast_like, full_like, recast, reshape_like, where
-from opgraph.ops.interpolation import Reading, Taps, as_float, near, reshaped
-from opgraph.ops.moving import added_at, flat
+from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, full_like, recast, reshape_like, where
+from opgraph.ops.formulas.interpolation import Reading, Taps, as_float, near, reshaped
+from opgraph.ops.formulas.moving import added_at, flat
 
 __all__ = ["AffineGrid", "GridSample", "MaxRoiPool", "MaxRoiPoolArgmax", "RoiAlign", "RoiAlignGrad"]
 

@@ -13,8 +13,8 @@ from opgraph.dtypes import FLOAT32, FLOATS, INDICES, INT64, NUMBERS, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match, replace_axis, require_rank, scalar_value, size_from_values
 from opgraph.ir import Shape
-from opgraph.ops.gradients import apply, at_full_precision, sum_over, zero_gradient
-from opgraph.ops.moving import flat, gathered_back, sizes_at, typed_like
+from opgraph.ops.formulas.basics import apply, at_full_precision, sum_over, zero_gradient
+from opgraph.ops.formulas.moving import flat, gathered_back, sizes_at, typed_like
 
 __all__ = ["DFT", "STFT", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"]
 

@@ -11,9 +11,9 @@ from opgraph.dtypes import ALL, FLOATS, INDICES, INT32, INT64, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank
 from opgraph.ir import Shape
-from opgraph.ops.gradients import full_like, reshape_like, sum_over, where
+from opgraph.ops.formulas.basics import full_like, reshape_like, sum_over, where
+from opgraph.ops.formulas.moving import moved_back
 from opgraph.ops.indexing import GatherElements
-from opgraph.ops.moving import moved_back
 from opgraph.ops.slicing import Gather
 
 __all__ = ["Unique", "UniqueND", "UniqueWithPad"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opgraph.builder import Value
 from opgraph.infer import Primitive
-from opgraph.ops.gradients import apply, full_like, reshape_like
+from opgraph.ops.formulas.basics import apply, full_like, reshape_like
 
 
 def flat(x: Value) -> Value:

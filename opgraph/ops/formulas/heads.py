@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraph.builder import Value
-from opgraph.ops.gradients import apply, known, reshape_like
+from opgraph.ops.formulas.basics import apply, known, reshape_like
 
 
 def split_heads(x: Value, heads: int | None) -> Value:

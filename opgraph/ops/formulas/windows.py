@@ -10,9 +10,9 @@ from opgraph.builder import Value
 from opgraph.dims import Size
 from opgraph.dtypes import accumulator
 from opgraph.infer.windows import Window
-from opgraph.ops.gradients import apply, cast_like, full_like, reshape_like, sum_over
-from opgraph.ops.interpolation import reshaped
-from opgraph.ops.moving import added_at, flat
+from opgraph.ops.formulas.basics import apply, cast_like, full_like, reshape_like, sum_over
+from opgraph.ops.formulas.interpolation import reshaped
+from opgraph.ops.formulas.moving import added_at, flat
 
 
 def at_winners(x: Value, positions: Value, first_axis: int) -> Value:

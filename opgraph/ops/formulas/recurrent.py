@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opgraph.builder import Graph, Value
-from opgraph.ops.control_gradients import Stack, scan
-from opgraph.ops.gradients import apply, cast_like, where
-from opgraph.ops.moving import sizes_at
+from opgraph.ops.formulas.basics import apply, cast_like, where
+from opgraph.ops.formulas.control import Stack, scan
+from opgraph.ops.formulas.moving import sizes_at
 
 if TYPE_CHECKING:
     from opgraph.ops.recurrent import Activation, Recurrent
