@@ -14,13 +14,17 @@ from opgraph.builder import Graph, Value
 from opgraph.builder.copier import Copier
 from opgraph.builder.graph import expand_formula
 from opgraph.dtypes import FLOATS
-from opgraph.errors import GradientError, GraphError, InferenceError, OpGraphError
+from opgraph.errors import FaultyGradientError, GradientError, GraphError, InferenceError, OpGraphError
 from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ops import Identity
 from opgraph.ops.formulas.basics import full_like, known, sum_to
 from opgraph.ops.formulas.capturing import capturing
 from opgraph.ops.formulas.pullback import ancestry
+
+_NO_ARRAYS = (
+    "\n  A rule gets values of a graph, not arrays: write ops.Cos()(x) for np.cos(x), and ops.ReduceSum for x.sum."
+)
 
 
 def grad(graph: Graph, of: str | Value, wrt: str | Value | Iterable[str | Value], *, prefix: str = "grad_") -> Graph:
@@ -96,7 +100,7 @@ class _Forward(Copier):
         try:
             body = expand_formula(self.draft.knowledge.branch(), node.op, inputs, node.outputs[0].name)
         except OpGraphError as error:
-            raise GradientError(f"{node.label}: its formula, which gives its gradient, fails: {error}") from error
+            raise FaultyGradientError(f"{node.label}: its formula, which gives its gradient, fails: {error}") from error
         self.now.update((tensor, tensor) for tensor in inputs if tensor)
         for inner in body.nodes:
             self._follow(inner)
@@ -144,10 +148,11 @@ class _Backward:
                 if tensor is not None and tensor in self._varying and part is not None:
                     self._parts[tensor].append(self._fitted(part, tensor, op.signature.input_at(index).name))
         except GradientError as error:
-            raise GradientError(f"{node.label}: {error}{where}") from error.__cause__
+            raise type(error)(f"{node.label}: {error}{where}") from error.__cause__
         except Exception as error:
             what = str(error) if isinstance(error, OpGraphError) else f"{type(error).__name__}: {error}"
-            raise GradientError(f"{node.label}: its gradient rule fails: {what}{where}") from error
+            hint = _NO_ARRAYS * isinstance(error, TypeError | AttributeError)
+            raise FaultyGradientError(f"{node.label}: its gradient rule fails: {what}{hint}{where}") from error
 
     def _apply_rule(self, node: Node) -> Sequence[object]:
         g, op = self._g, node.op
@@ -157,14 +162,14 @@ class _Backward:
         try:
             inspect.signature(op.grad).bind(g, dy, y, *inputs)
         except TypeError:
-            raise GradientError(f"grad must take (self, g, dy, y, {op.signature})") from None
+            raise FaultyGradientError(f"grad must take (self, g, dy, y, {op.signature})") from None
         several = len(y) > 1 or op.optional_outputs or op.variadic_outputs
         answer = op.grad(g, dy, y, *inputs) if several else op.grad(g, dy[0], y[0], *inputs)
         if answer is None or answer is NotImplemented:
             return [answer] * len(inputs)
         parts = list(answer) if isinstance(answer, tuple | list) else [answer]
         if len(parts) > len(inputs) or any(tensor in self._varying for tensor in node.inputs[len(parts) :]):
-            raise GradientError(
+            raise FaultyGradientError(
                 f"grad must give a gradient or None for each of ({op.signature}), but gave {len(parts)}"
             )
         return parts
@@ -173,14 +178,14 @@ class _Backward:
         if part is NotImplemented:
             raise GradientError(f"it has no gradient for its input {name}")
         if not isinstance(part, Value) or part.graph is not self._g:
-            raise GradientError(f"the gradient for {name} must be a value built in g, or None, not {part!r:.80}")
+            raise FaultyGradientError(f"the gradient for {name} must be a value built in g, or None, not {part!r:.80}")
         if part.dtype != tensor.type.dtype:
-            raise GradientError(f"the gradient for {name} is {part.type}, but {name} is {tensor.type}")
+            raise FaultyGradientError(f"the gradient for {name} is {part.type}, but {name} is {tensor.type}")
         sizes = zip((part.type.shape or ())[::-1], (tensor.type.shape or ())[::-1])
         if not any(dims.same(size, 1) and not known(part, wanted == 1) for size, wanted in sizes):
             with contextlib.suppress(InferenceError):
                 return sum_to(part, Value(self._g, tensor))
-        raise GradientError(f"the gradient for {name} is {part.type}, but {name} is {tensor.type}")
+        raise FaultyGradientError(f"the gradient for {name} is {part.type}, but {name} is {tensor.type}")
 
 
 def _without_unused(g: Graph, kept: set[Node], demands: Sequence[Requirement]) -> Graph:

@@ -34,6 +34,10 @@ class GradientError(OpGraphError):
     """A gradient cannot be built: an operator on the way has no rule, or its rule is at fault."""
 
 
+class FaultyGradientError(GradientError):
+    """A gradient rule is there, but it raises, or returns something that is no gradient."""
+
+
 class FeedError(OpGraphError):
     """A feed is missing, unknown, or not of its input's type."""
 

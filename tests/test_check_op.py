@@ -12,12 +12,10 @@ import pytest
 import opgraph as og
 from opgraph.cli import main
 from opgraph.testing import CheckError, check_op
-from opgraph.testing.comparing import default_devices
 from opgraph.testing.spec_file import read_spec
 from opgraph.testing.spec_runner import run_case
 
 VECTOR, MATRIX = "float32[N]", "float32[N, C]"
-needs_gpu = pytest.mark.skipif(len(default_devices()) < 2, reason="no GPU, real or emulated")
 
 
 def declare(shape=lambda ctx, x: x.shape, dtype=None, **members):
@@ -40,13 +38,11 @@ def rows(ctx, x):
 PLANTED = {}
 
 
-def planted(check, words, *types, gpu=False, **options):
+def planted(check, words, *types, **options):
     """`plant(right)` registers the faulty operator, or the same one put right."""
 
     def add(plant):
-        PLANTED[plant.__name__] = pytest.param(
-            plant, check, words, types, options, id=plant.__name__, marks=[needs_gpu] * gpu
-        )
+        PLANTED[plant.__name__] = pytest.param(plant, check, words, types, options, id=plant.__name__)
 
     return add
 
@@ -156,7 +152,7 @@ def a_mutated_input(right):
     kernel(sort)
 
 
-@planted("inputs untouched", "writes to its input x", VECTOR, gpu=True)
+@planted("inputs untouched", "writes to its input x", VECTOR)
 def a_mutated_input_on_the_gpu(right):
     declare()
     kernel(lambda xp, op, x: xp.maximum(x, 0, out=None if right else x), device="gpu")
@@ -208,7 +204,7 @@ def a_count_kept_from_other_sizes(right):
     kernel(RowMean)
 
 
-@planted("agreement", "'last' on gpu", MATRIX, gpu=True)
+@planted("agreement", "'last' on gpu", MATRIX)
 def a_tie_broken_otherwise_on_the_gpu(right):
     def argmax(xp, op, x, last=False):
         x = xp.where(x != x, -np.inf, x)  # so that nothing but ties can differ
@@ -219,7 +215,7 @@ def a_tie_broken_otherwise_on_the_gpu(right):
     kernel(lambda xp, op, x: argmax(xp, op, x, last=not right), "last", device="gpu")
 
 
-@planted("agreement", "instead of nan", MATRIX, gpu=True)
+@planted("agreement", "instead of nan", MATRIX)
 def a_nan_lost_on_the_gpu(right):
     declare()
     kernel(lambda xp, op, x: xp.maximum(x, 0))
@@ -254,6 +250,18 @@ def a_gradient_that_overwrites_where_it_should_add(right):
 
     declare(infer_shape=lambda self, ctx, x, rows: rows.shape + x.shape[1:], grad=grad)
     kernel(lambda xp, op, x, rows: x[rows])
+
+
+@planted("gradient", "finite differences give 0", VECTOR)
+def a_gradient_that_forgets_a_clip_at_6(right):
+    declare(grad=lambda self, g, dy, y, x: g.apply("Where", x < 6, dy, 0.0) if right else dy)
+    kernel(lambda xp, op, x: xp.minimum(x, 6))
+
+
+@planted("runs", "with xp, not np", VECTOR)
+def a_numpy_array_made_in_a_gpu_kernel(right):
+    declare()
+    kernel(lambda xp, op, x: x + (xp if right else np).ones(x.shape, x.dtype), device=("cpu", "gpu"))
 
 
 every_fault = pytest.mark.parametrize(("plant", "check", "words", "types", "options"), PLANTED.values())
@@ -383,6 +391,7 @@ def test_a_formula_has_its_gradient_checked():
     ("rule", "words"),
     [
         (lambda self, g, dy, y, x: dy.no_such_thing, "its gradient rule fails"),
+        (lambda self, g, dy, y, x: dy * np.cos(x), "values of a graph, not arrays"),
         (lambda self, g, dy: dy, "grad must take"),
         (lambda self, g, dy, y, x: (dy, dy), "grad must give"),
         (lambda self, g, dy, y, x: 1.0, "must be a value"),
@@ -406,6 +415,15 @@ def test_a_lacking_gradient_is_reported_and_ties_are_no_fault():
     kernel(lambda xp, op, x, k: x * k)
     assert "none for k" in quickly("Planted", VECTOR, VECTOR).gradient
     assert "for x" in quickly("TopK", np.zeros((2, 4), "float32"), np.array([3])).gradient
+
+
+def test_a_rule_that_says_it_is_lacking_is_no_fault_whatever_its_words():
+    def grad(self, g, dy, y, x):
+        raise og.GradientError("in this mode it fails: grad must wait")
+
+    declare(grad=grad)
+    kernel(lambda xp, op, x: -x)
+    assert quickly("Planted", VECTOR).gradient.startswith("none for x")
 
 
 def test_sizes_are_guessed_apart_where_the_rule_relates_them():
@@ -534,6 +552,11 @@ def test_the_command_finds_specs_beside_the_module(command, tmp_path):
     (tmp_path / "specs" / "TopGap.toml").write_text(TOP_GAP_SPEC.replace("= 3", "= 6"))
     status, output = command()
     assert status == 1 and "FAIL TopGap" in output and "3.0 instead of 6.0" in output
+
+
+def test_the_command_says_how_to_give_a_missing_attribute(command):
+    status, output = command(source=TOP_GAP.replace("axis: int = -1", "axis: int"))
+    assert status == 1 and "add --op TopGap --attr axis=VALUE" in output
 
 
 def test_the_command_checks_kernels_added_to_a_built_in(command):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from opgraph.cli import bench, check, infer, ops, run, show, spec
-from opgraph.cli.importing import import_user_module
+from opgraph.cli.importing import import_hint, import_user_module
 from opgraph.errors import OpGraphError, printable
 
 _COMMANDS = {"infer": infer, "run": run, "show": show, "bench": bench, "ops": ops, "spec": spec, "check": check}
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except OpGraphError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        hint = import_hint(error, arguments.modules) if "model" in arguments else ""
+        print(f"error: {printable(str(error))}{hint}", file=sys.stderr)
         return 1
     except MemoryError as error:
         print(f"error: out of memory. {error}", file=sys.stderr)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import sys
 import tomllib
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import attrs
 
 from opgraph import registry
 from opgraph.cli.importing import import_user_module
-from opgraph.errors import OpGraphError, SpecError, printable
+from opgraph.errors import InferenceError, OpGraphError, SpecError, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,10 +58,11 @@ def run(arguments: argparse.Namespace) -> int:
             )
         except OpGraphError as error:
             failed += 1
-            print(printable(f"FAIL {name}: {error}"), flush=True)
+            hint = _attribute_hint(name, attributes) if isinstance(error, InferenceError) else ""
+            print(printable(f"FAIL {name}: {error}{hint}"), flush=True)
         else:
-            skipped = "".join(f"; not on {device}" for device in report.skipped)
-            brief = f"{name}: {report.examples} examples; {report.kernel_summary}{skipped}; gradient {report.gradient}"
+            skipped = "".join(f"\n     not run: {what}: {why}" for what, why in report.skipped.items())
+            brief = f"{name}: {report.examples} examples; {report.kernel_summary}; gradient {report.gradient}{skipped}"
             print(printable(f"ok   {report if arguments.verbose else brief}"), flush=True)
     print(f"{len(names) - failed} passed, {failed} failed")
     return 1 if failed else 0
@@ -77,6 +81,12 @@ def _operators_of(module: str) -> list[str]:
         return is_new or any(origin.startswith(f"{module}.") for origin in origins)
 
     return [name for name in registry.names() if is_its(registry.lookup(name))]
+
+
+def _attribute_hint(op: str, given: Container[str]) -> str:
+    fields = attrs.fields(cast(Any, registry.lookup(op).inferer))
+    flags = [f"--attr {f.name}=VALUE" for f in fields if f.default is attrs.NOTHING and f.name not in given]
+    return f"; write a spec for it, or add --op {op} {' '.join(flags)}" if flags else ""
 
 
 def _loaded_name(file: str) -> str | None:

@@ -6,11 +6,18 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 from opgraph.errors import OpGraphError
 
 _OURS = (str(Path(__file__).parents[1]), str(Path(importlib.__file__).parent), "<frozen")
+
+
+def import_hint(error: OpGraphError, modules: Sequence[str]) -> str:
+    """For an error about an unknown operator, unless the flag was given."""
+    is_unknown = any(words in str(error) for words in ("unknown operator", "no such operator"))
+    return " (if it is yours, add --import MODULE)" if is_unknown and not modules else ""
 
 
 def import_user_module(name: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from opgraph.cli.importing import import_hint
 from opgraph.errors import SpecError, printable
 
 
@@ -19,11 +20,11 @@ def run(arguments: argparse.Namespace) -> int:
     from opgraph.testing.spec_runner import run_case
 
     passed, failures = 0, []
+    not_run: dict[str, str] = {}
 
     def report(error: SpecError) -> None:
         failures.append(error)
-        hint = " (if it is yours, add --import MODULE)" * ("unknown operator" in str(error) and not arguments.modules)
-        print(printable(f"FAIL {error}{hint}"))
+        print(printable(f"FAIL {error}{import_hint(error, arguments.modules)}"))
 
     for path in [file for given in arguments.paths for file in spec_files(given)]:
         try:
@@ -33,12 +34,15 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         for case in cases:
             try:
-                run_case(case, arguments.device)
+                unchecked = run_case(case, arguments.device)
             except SpecError as error:
                 report(error)
             else:
                 passed += 1
+                not_run |= {f"{case.op}'s {name} on {device}": why for (device, name), why in unchecked.items()}
                 if arguments.verbose:
                     print(printable(f"ok   {case.op}: {case.name}"))
+    for what, why in not_run.items():
+        print(printable(f"not run: {what}: {why}"))
     print(f"{passed} passed, {len(failures)} failed")
     return 1 if failures else 0

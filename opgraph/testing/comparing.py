@@ -14,25 +14,14 @@ from opgraph import dtypes, registry
 from opgraph.backends.device import HostArray, find_device
 from opgraph.backends.formula import FORMULA
 from opgraph.dtypes import DType
-from opgraph.errors import DeviceError
 from opgraph.infer.primitive import defines
 
 _TOLERANCE = {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2, dtypes.FLOAT32: 2e-5, dtypes.FLOAT64: 1e-7}
 
 
 def default_devices() -> list[str]:
-    """The CPU, and a GPU: the real one if OPGRAPH_TEST_GPU is set, or else the emulated one if it can run here."""
-    if os.environ.get("OPGRAPH_TEST_GPU"):
-        return ["cpu", "gpu"]
-    return ["cpu"] if why_unavailable("gpu-emulated") else ["cpu", "gpu-emulated"]
-
-
-def why_unavailable(device: str) -> str | None:
-    try:
-        find_device(device)
-    except DeviceError as error:
-        return str(error)
-    return None
+    """The CPU, and a GPU: the real one if OPGRAPH_TEST_GPU is set, or else the emulated one."""
+    return ["cpu", "gpu" if os.environ.get("OPGRAPH_TEST_GPU") else "gpu-emulated"]
 
 
 def every_kernel(op: str, devices: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -13,8 +13,9 @@ import numpy as np
 from opgraph.builder import Graph
 from opgraph.dims import Binding, same
 from opgraph.dtypes import FLOATS
-from opgraph.testing.drawing import Flavour, SizeSpace, disturbed, draw_feeds, with_free_data
+from opgraph.testing.feeds import Flavour, disturbed, draw_feeds, with_free_data
 from opgraph.testing.harness import Feeds
+from opgraph.testing.sizes import SizeSpace
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import build_both, input_specs
 
@@ -122,7 +123,7 @@ def draw_recipe(templates: Sequence[Template], choose: Callable[[int], int], gen
     template = templates[choose(len(templates))]
     extras = [_SHORT[choose(len(_SHORT))] for _ in template.space.names]
     if gentle:
-        return _gentle(template, [min(extra, 5) for extra in extras], Flavour(choose(3)), choose(16))
+        return _gentle(template, [min(extra, 5) for extra in extras], Flavour(choose(Flavour.WIDE + 1)), choose(16))
     for _ in range(2):
         if extras and choose(8) == 7:
             extras[choose(len(extras))] = _LONG[choose(len(_LONG))]
@@ -161,7 +162,8 @@ def gentle_corners(templates: Sequence[Template]) -> Iterator[Recipe]:
         count = len(template.space.names)
         sizes = [(3,) * count, *_one_apart(count, (5, 1)), (0,) * count]
         flavours = itertools.cycle((Flavour.PLAIN, Flavour.POSITIVE))
-        return [_gentle(template, extras, next(flavours), 0) for extras in sizes]
+        first, *rest = (_gentle(template, extras, next(flavours), 0) for extras in sizes)
+        return [first, *rest, *(_gentle(template, (5,) * count, Flavour.WIDE, salt) for salt in range(3))]
 
     return _in_turn([of(template) for template in templates])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import WrongResult
-from opgraph.errors import FeedError, InferenceError, KernelError, OpGraphError, SpecError
+from opgraph.errors import DeviceError, FeedError, InferenceError, KernelError, OpGraphError, SpecError
 
 
 class Fault(SpecError):
@@ -18,8 +18,12 @@ class Fault(SpecError):
         self.check, self.expected = check, [array for array in expected if array is not None]
 
 
+def type_text(array: HostArray) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
 def describe(arrays: Sequence[HostArray]) -> str:
-    return ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no feeds"
+    return ", ".join(map(type_text, arrays)) or "no feeds"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -46,11 +50,28 @@ def without_origin(error: OpGraphError) -> str:
     return str(error).split("\n  at ")[0]
 
 
-def crash(label: str, error: OpGraphError) -> Fault:
+def without_node(error: OpGraphError) -> str:
+    return without_origin(error).split("'node': ", 1)[-1]
+
+
+def lacks_toolchain(device: str, error: OpGraphError) -> bool:
+    """Whether CUDA source cannot be emulated on this machine, which is no fault of the operator."""
+    return device == "gpu-emulated" and isinstance(error, DeviceError)
+
+
+def crash(label: str, device: str, error: OpGraphError) -> Fault:
     """An error that is no refusal, told of the kernel that `label` names."""
-    what = without_origin(error).split("'node': ", 1)[-1]
-    what, names_kernel = re.subn(r"^the kernel '.*?' ", "", what)
+    what, names_kernel = re.subn(r"^the kernel '.*?' ", "", without_node(error))
     check = "types" if "the operator's rule says" in what else "runs"
     if re.search(r"read-?only", what):  # as NumPy and Numba put it
         check = "inputs untouched"
-    return Fault(check, f"{label} {what}" if names_kernel else f"{label} fails: {what}")
+    advice = _advice(device, python_error(error)) if check == "runs" else ""
+    return Fault(check, f"{label} {what}{advice}" if names_kernel else f"{label} fails: {what}{advice}")
+
+
+def _advice(device: str, raised: BaseException | None) -> str:
+    if isinstance(raised, ValueError | LookupError | ArithmeticError | AssertionError):
+        return "\n  If such inputs are not allowed, refuse sizes with ctx.require, and values with stream.fail_if."
+    if isinstance(raised, TypeError) and device != "cpu":
+        return "\n  On a GPU the inputs are CuPy arrays: make and convert arrays with xp, not np."
+    return ""

@@ -6,13 +6,14 @@ import contextlib
 import itertools
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from opgraph import dtypes
+from opgraph import dtypes, registry
 from opgraph.dtypes import DType
 from opgraph.errors import InferenceError, SpecError
 from opgraph.infer.signature import Input
@@ -24,6 +25,26 @@ _RANKS = (2, 1, 3, 0, 4, 5)
 _MOST_RANKS = 4  # that are guessed, of those that the rule accepts
 _INDEX = re.compile(r"(.*_)?(index|indices|idx|ids?|labels?)")
 _MASK = re.compile(r"(.*_)?(mask|cond|condition)")
+
+
+def find_cases(
+    op: str, types: Sequence[str], attributes: Mapping[str, Any], outputs: int | None, specs: Sequence[Path] | None
+) -> tuple[list[Case], str]:
+    """The cases, and words for where they came from."""
+    record = registry.lookup(op)
+    cases = _typed_cases(op, types, attributes, outputs) if types else []
+    sources = [", ".join(type or "None" for type in types)] if types else []
+    if specs is not None or not (types or attributes):
+        found = cases_in(_spec_folders(record) if specs is None else specs, op)
+        if specs is not None and not any(case.outputs for case in found):
+            raise SpecError(f"{', '.join(map(str, specs))}: no case of {op} there has outputs")
+        cases += found
+        sources += [f"{count} cases of {path}" for path, count in Counter(case.path for case in found).items()]
+    if not any(case.outputs for case in cases) or (attributes and not types):
+        guessed = _guessed_cases(record, attributes, outputs)
+        cases += guessed
+        sources.append("guessed as " + "; ".join(dict.fromkeys(case.name or "none" for case in guessed)))
+    return cases, "; ".join(sources)
 
 
 def cases_in(paths: Sequence[Path], op: str) -> list[Case]:
@@ -39,7 +60,7 @@ def cases_in(paths: Sequence[Path], op: str) -> list[Case]:
     return cases
 
 
-def spec_folders(record: OpRecord) -> list[Path]:
+def _spec_folders(record: OpRecord) -> list[Path]:
     """Each `specs` beside the operator's module, or beside a package that holds it, or in the current folder."""
     places = []
     if file := getattr(sys.modules.get(record.inferer.__module__), "__file__", None):
@@ -50,7 +71,7 @@ def spec_folders(record: OpRecord) -> list[Path]:
     return [folder for folder in folders if folder.is_dir() and any(folder.rglob("*.toml"))]
 
 
-def typed_cases(op: str, types: Sequence[str], attributes: Mapping[str, Any], outputs: int | None) -> list[Case]:
+def _typed_cases(op: str, types: Sequence[str], attributes: Mapping[str, Any], outputs: int | None) -> list[Case]:
     """One case; and, unless `outputs` says how many, one more for each optional output."""
     inputs = tuple(read_tensor(text) if text.strip() else None for text in types)
     case = Case(None, op, ", ".join(types), inputs, attributes)
@@ -67,7 +88,7 @@ def typed_cases(op: str, types: Sequence[str], attributes: Mapping[str, Any], ou
     return cases
 
 
-def guessed_cases(record: OpRecord, attributes: Mapping[str, Any], outputs: int | None) -> list[Case]:
+def _guessed_cases(record: OpRecord, attributes: Mapping[str, Any], outputs: int | None) -> list[Case]:
     """Types that the rule accepts: a few ranks in the likeliest dtype, and the first of those in others."""
     record.inferer(**attributes)  # a missing attribute is no matter of types
     declared = record.inferer.signature.inputs
@@ -81,7 +102,7 @@ def guessed_cases(record: OpRecord, attributes: Mapping[str, Any], outputs: int 
         found: list[Case] = []
         for shared in (True, False):
             try:
-                typed = typed_cases(record.name, _types(inputs, ranks, dtype, shared), attributes, outputs)
+                typed = _typed_cases(record.name, _types(inputs, ranks, dtype, shared), attributes, outputs)
             except InferenceError as error:
                 refusals.append(error)
                 continue

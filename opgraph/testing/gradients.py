@@ -27,12 +27,17 @@ _Gradients = Mapping[str, _Feeds]  # by device
 
 
 def gradient_fault(
-    graph: Graph, feeds: _Feeds, devices: Sequence[str] = ("cpu",), wrt: Sequence[str] | None = None, probes: int = 24
+    graph: Graph,
+    feeds: _Feeds,
+    devices: Sequence[str] = ("cpu",),
+    wrt: Sequence[str] | None = None,
+    probes: int = 24,
+    called: Callable[[str], str] = str,
 ) -> str | None:
     """What is wrong with the gradients of the float outputs at these feeds, if anything.
 
     `wrt` names inputs and constants; by default, the float inputs. So many elements of each are probed, in float64
-    if the graph runs in it, and otherwise in float32.
+    if the graph runs in it, and otherwise in float32. The answer speaks of each as `called(name)`.
     """
     names = [name for name, x in graph.inputs.items() if x.dtype in FLOATS] if wrt is None else wrt
     if not names or not any(y.dtype in FLOATS for y in graph.outputs.values()):
@@ -51,11 +56,11 @@ def gradient_fault(
     for name in names:
         shape = probe.feeds[name].shape
         for result in (result[name] for result in results.values() if result[name].shape != shape):
-            return f"the gradient for {name} has the shape {result.shape}, not {shape}"
+            return f"the gradient for {called(name)} has the shape {result.shape}, not {shape}"
         for index in probe.random.permutation(math.prod(shape))[:probes]:
             wrong = probe.fault(results, name, index)
             if wrong and not probe.is_right_off_ties(results, name, index):
-                return wrong
+                return f"the gradient for {called(name)}{wrong}"
     return None
 
 
@@ -89,6 +94,7 @@ class _Probe:
         return {device: {name: result[f"d/{name}"] for name in self._wrt} for device, result in results.items()}
 
     def fault(self, results: _Gradients, name: str, index: int) -> str | None:
+        """The end of a sentence that begins with the name."""
         low, high = self.slopes(name, index)
         for device, result in results.items():
             said = float(result[name].flat[index])
@@ -99,7 +105,7 @@ class _Probe:
             if not is_jump and closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high:
                 place = ", ".join(map(str, np.unravel_index(index, result[name].shape)))
                 found = f"finite differences give {(low + high) / 2:.6g}"
-                return f"the gradient for {name}[{place}] is {said:.6g} on {device}, but {found}"
+                return f"[{place}] is {said:.6g} on {device}, but {found}"
         return None
 
     def is_right_off_ties(self, results: _Gradients, name: str, index: int) -> bool:

@@ -18,7 +18,7 @@ from opgraph.builder import Graph
 from opgraph.dims import Binding
 from opgraph.errors import InferenceError, NoKernelError, OpGraphError
 from opgraph.testing.comparing import difference, rounding_noise
-from opgraph.testing.faults import Fault, crash, describe, is_refusal, without_origin
+from opgraph.testing.faults import Fault, crash, describe, is_refusal, lacks_toolchain, without_node, without_origin
 from opgraph.testing.probing import Probe, poison
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import at_sizes, build
@@ -58,16 +58,15 @@ class Harness:
         self._case, self._graph, self._strict = case, graphs[0], strict
         self._record = registry.lookup(case.op)
         self._candidates: list[_Candidate] = []
-        self.declined: NoKernelError | None = None
+        self.declined: OpGraphError | None = None
+        self.unchecked: dict[Kernel, str] = {}  # those that cannot run on this machine, and why
         for graph in reversed(graphs):  # on constants, inference may have computed the result with another kernel
             for device, name in kernels:
                 label = f"the kernel {name!r} on {device}" + ", given constants," * (graph is not graphs[-1])
                 try:
                     probe = Probe(graph, case.op, device, name)
-                except NoKernelError as error:
-                    self.declined = error
                 except OpGraphError as error:
-                    raise crash(label, error) from error
+                    self._excuse((device, name), label, error)
                 else:
                     self._candidates.append(_Candidate(graph, (device, name), label, probe))
 
@@ -83,12 +82,11 @@ class Harness:
                 answers.append((candidate, self._run(candidate, feeds, earlier, noise)))
             except Fault:
                 raise
-            except NoKernelError as error:
-                self.declined = error
             except OpGraphError as error:
-                if not is_refusal(error):
-                    raise crash(candidate.label, error) from error
-                refusals.append((candidate, error))
+                if is_refusal(error):
+                    refusals.append((candidate, error))
+                else:
+                    self._excuse(candidate.kernel, candidate.label, error)
         if not answers:
             return Outcome([], [], refusals[0][1] if refusals else None)
         first, standard = answers[0]
@@ -107,6 +105,15 @@ class Harness:
             self._check_empty(feeds, standard)
         return Outcome([candidate.kernel for candidate, _ in answers], standard, None)
 
+    def _excuse(self, kernel: Kernel, label: str, error: OpGraphError) -> None:
+        """A kernel may decline, or need tools that are not installed. Any other error is a Fault."""
+        device, _ = kernel
+        if lacks_toolchain(device, error):
+            self.unchecked[kernel] = without_node(error)
+        elif not isinstance(error, NoKernelError):
+            raise crash(label, device, error) from error
+        self.declined = error
+
     def _run(self, candidate: _Candidate, feeds: Feeds, earlier: Sequence[Feeds], noise: float) -> Results:
         probe, label = candidate.probe, candidate.label
         results = self._run_once(probe, label, feeds)
@@ -121,7 +128,8 @@ class Harness:
             if _mismatch(fresh.run(feeds, second=True), results, noise) and not _mismatch(probe.run(feeds), results, 0):
                 what = f"reads its output or workspace before writing there, or binds unlike it launches: {wrong}"
                 raise Fault("fully written", f"{label} {what}")
-            raise Fault("repeatable", f"{label} gives another result when it runs again, for {wrong}")
+            why = "It may keep state, or leave part of an xp.empty array unwritten."
+            raise Fault("repeatable", f"{label} gives another result when it runs again, for {wrong}\n  {why}")
         if earlier:
             used = Probe(candidate.graph, self._case.op, *candidate.kernel)
             used.run_and_forget(earlier)

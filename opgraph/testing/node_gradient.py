@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from opgraph.builder import Graph
 from opgraph.dtypes import FLOATS
-from opgraph.errors import GradientError, NoKernelError, OpGraphError
-from opgraph.testing.drawing import data_inputs
-from opgraph.testing.faults import Fault, without_origin
+from opgraph.errors import FaultyGradientError, GradientError, NoKernelError, OpGraphError
+from opgraph.testing.faults import Fault, lacks_toolchain, without_origin
+from opgraph.testing.feeds import data_inputs
 from opgraph.testing.gradients import gradient_fault
 from opgraph.testing.harness import Feeds
-
-# Any other GradientError says that a rule is lacking.
-_FAULTY_RULE = re.compile(r"fails: |grad must |the gradient for \S+ (is|must) ")
 
 
 def check_gradient(graphs: Sequence[Graph], feeds: Feeds, devices: Sequence[str]) -> dict[str, str | None]:
@@ -33,20 +29,21 @@ def check_gradient(graphs: Sequence[Graph], feeds: Feeds, devices: Sequence[str]
     if not node.op.foldable and getattr(node.op, "seed", None) is None:
         return dict.fromkeys(names.values(), "it is random, and has no seed")
 
-    def check(wrt: list[str]) -> dict[str, str | None]:
+    def check(wrt: list[str], devices: Sequence[str]) -> dict[str, str | None]:
         try:
-            wrong = gradient_fault(g, {name: feeds[name] for name in g.inputs}, devices, wrt)
+            wrong = gradient_fault(g, {name: feeds[name] for name in g.inputs}, devices, wrt, called=names.__getitem__)
         except OpGraphError as error:
+            if any(lacks_toolchain(device, error) for device in devices):
+                return check(wrt, ["cpu"])
             if isinstance(error, NoKernelError) and str(error).startswith(node.label):
                 return {names[name]: "finite differences need a CPU kernel for float64 or float32" for name in wrt}
-            if not isinstance(error, GradientError) or _FAULTY_RULE.search(str(error)):
+            if not isinstance(error, GradientError) or isinstance(error, FaultyGradientError):
                 raise Fault("gradient", without_origin(error)) from error
             if len(wrt) > 1:
-                return {input: why for name in wrt for input, why in check([name]).items()}
+                return {input: why for name in wrt for input, why in check([name], devices).items()}
             return {names[wrt[0]]: without_origin(error)}
         if wrong:
-            name = max((name for name in wrt if f"for {name}" in wrong), key=len)
-            raise Fault("gradient", wrong.replace(name, names[name], 1))
+            raise Fault("gradient", wrong)
         return {names[name]: None for name in wrt}
 
-    return check(list(names)) if names and any(y.dtype in FLOATS for y in g.outputs.values()) else {}
+    return check(list(names), devices) if names and any(y.dtype in FLOATS for y in g.outputs.values()) else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,8 @@ class SpecItem(pytest.Item):
         self.case = case
 
     def runtest(self) -> None:
-        run_case(self.case)
+        for (device, name), why in run_case(self.case).items():
+            warnings.warn(f"the kernel {name!r} of {self.case.op} was not run on {device}: {why}", stacklevel=1)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         plain = isinstance(excinfo.value, SpecError) and excinfo.value.__cause__ is None

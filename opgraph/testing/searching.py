@@ -14,7 +14,6 @@ import numpy as np
 from hypothesis import strategies
 
 from opgraph import dtypes
-from opgraph.testing.drawing import data_inputs
 from opgraph.testing.examples import (
     Example,
     Recipe,
@@ -27,6 +26,7 @@ from opgraph.testing.examples import (
     make,
 )
 from opgraph.testing.faults import Fault
+from opgraph.testing.feeds import data_inputs
 from opgraph.testing.spec_types import input_specs
 
 _SHRINKS = 100  # runs spent on sizes, and as many again on values

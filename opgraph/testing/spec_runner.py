@@ -17,10 +17,11 @@ from opgraph.dims import Binding
 from opgraph.errors import InferenceError, KernelError, NoKernelError, OpGraphError, SpecError
 from opgraph.executor import compile
 from opgraph.testing.comparing import default_devices, every_kernel
-from opgraph.testing.drawing import SizeSpace, disturbed, draw_feeds
-from opgraph.testing.faults import Fault, describe, python_error
+from opgraph.testing.faults import Fault, describe, lacks_toolchain, python_error, without_node, without_origin
+from opgraph.testing.feeds import disturbed, draw_feeds
 from opgraph.testing.harness import Feeds, Harness, Kernel, Results
 from opgraph.testing.node_gradient import check_gradient
+from opgraph.testing.sizes import SizeSpace
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import build, build_both, check_types
 
@@ -28,49 +29,57 @@ _RUNS = 8  # sets of sizes that run, for each case
 _TRIES = 2000
 
 
-def run_case(case: Case, devices: Sequence[str] | None = None) -> None:
-    """Raise a SpecError that names the file and the case, unless it holds."""
+def run_case(case: Case, devices: Sequence[str] | None = None) -> dict[Kernel, str]:
+    """Raise a SpecError that names the file and the case, unless it holds.
+
+    It returns the kernels that cannot run on this machine, and why. If `devices` are named, that is an error too.
+    """
     try:
         registry.lookup(case.op)
         kernels = list(every_kernel(case.op, devices or default_devices()))
-        if case.error is None:
-            _expect_outputs(case, kernels)
-        else:
-            _expect_error(case, case.error, kernels)
+        unchecked = _expect_outputs(case, kernels) if case.error is None else _expect_error(case, case.error, kernels)
+        for (device, name), why in unchecked.items() if devices else ():
+            raise SpecError(f"the kernel {name!r} was not checked on {device}: {why}")
     except OpGraphError as error:
         raise case.failure(error) from error.__cause__
+    return unchecked
 
 
-def _expect_error(case: Case, text: str, kernels: Sequence[Kernel]) -> None:
+def _expect_error(case: Case, text: str, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
     """The rule must refuse the case; or, if its inputs are static, every kernel must."""
 
     def check(error: OpGraphError) -> None:
-        message = str(error).split("\n  at ")[0].removeprefix(f"{case.op} 'node'")
+        message = without_origin(error).removeprefix(f"{case.op} 'node'")
         if text.lower() not in message.lower():
             raise SpecError(f"expected an error that says {text!r}, but got: {error}")
 
     try:
         g = build(case)
     except InferenceError as error:
-        return check(error)
+        check(error)
+        return {}
     accepted = SpecError(f"expected an error that says {text!r}, but got {[v.type for v in g.outputs.values()]}")
     if not kernels or not all(value.type.is_static for value in g.inputs.values()):
         raise accepted
     fed = build(case, feed_values=True)
     feeds = draw_feeds(case, fed, Binding(), np.random.default_rng(0))
+    unchecked = {}
     for device, name in kernels:
         try:
             compile(fed, device, kernels={case.op: name}).run(feeds)
         except NoKernelError:
             continue
         except OpGraphError as error:
-            check(error)
+            if lacks_toolchain(device, error):
+                unchecked[device, name] = without_node(error)
+            else:
+                check(error)
         else:
             raise accepted
-    return None
+    return unchecked
 
 
-def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> None:
+def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
     g, *_ = graphs = build_both(case)
     check_types(case, g)
     harness = Harness(case, graphs, kernels)
@@ -101,6 +110,7 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> None:
             break
     if not runs and not unranked and next(_bindings(g, 0), None) is None:
         raise SpecError(f"found no small sizes that meet the requirements {g.requirements}")
+    return harness.unchecked
 
 
 def _expected(case: Case, binding: Binding, results: Results) -> list[HostArray | None]:

@@ -18,6 +18,7 @@ from opgraph.dims import Binding
 from opgraph.errors import InferenceError, SpecError
 from opgraph.ir.types import format_shape
 from opgraph.testing.examples import Example
+from opgraph.testing.faults import type_text
 from opgraph.testing.spec_file import Case, TensorSpec, read_cases, read_tensor
 from opgraph.testing.spec_runner import run_case
 from opgraph.testing.spec_types import at_sizes, build, unnamed_symbols
@@ -29,7 +30,7 @@ class _Unwritable(Exception):
     """An attribute, such as a graph, is no TOML value."""
 
 
-def failing_case(example: Example, check: str, expected: Sequence[HostArray], devices: Sequence[str]) -> str:
+def failing_case(example: Example, check: str, expected: Sequence[HostArray], devices: Sequence[str] | None) -> str:
     """The shortest case that fails again when it is read back and run. `expected` are the right results, if known."""
     texts = []
     try:
@@ -58,7 +59,7 @@ def _candidates(example: Example, expected: Sequence[HostArray]) -> Iterator[tup
         def text(spec: TensorSpec, feed: HostArray) -> str:
             if feed.size and (keep_values or spec.values is not None):
                 return tensor_text(feed)
-            return _type_text(feed) + (f" in {spec.span[0]}..{spec.span[1]}" if spec.span else "")
+            return type_text(feed) + (f" in {spec.span[0]}..{spec.span[1]}" if spec.span else "")
 
         texts = [spec and text(spec, feeds[f"input{index}"]) for index, spec in enumerate(static.inputs)]
         return attrs.evolve(static, inputs=tuple(read_tensor(text) if text else None for text in texts))
@@ -73,7 +74,7 @@ def _candidates(example: Example, expected: Sequence[HostArray]) -> Iterator[tup
         else:
             with contextlib.suppress(InferenceError):
                 yield case, _output_types(case)
-    yield valued, [_type_text(np.empty(0, value.dtype)) for value in example.graph.outputs.values()]
+    yield valued, [type_text(np.empty(0, value.dtype)) for value in example.graph.outputs.values()]
 
 
 def _output_types(case: Case) -> list[str]:
@@ -117,10 +118,6 @@ def _toml(value: Any, key: str) -> str:
     raise _Unwritable(key)
 
 
-def _type_text(array: HostArray) -> str:
-    return f"{array.dtype}{list(array.shape)}"
-
-
 def tensor_text(array: HostArray) -> str:
     """With the fewest digits that read back as the same values."""
 
@@ -131,4 +128,4 @@ def tensor_text(array: HostArray) -> str:
         return (repr(float(element)) if array.dtype == dtypes.BFLOAT16 else str(element)).lower().removesuffix(".0")
 
     text = re.sub(r"-0(?![.\d])", "-0.0", nested(array))
-    return f"{_type_text(array)} = {text}" if array.size else _type_text(array)
+    return f"{type_text(array)} = {text}" if array.size else type_text(array)

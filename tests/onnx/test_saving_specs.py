@@ -10,7 +10,7 @@ from saved_graphs import describe, run_in_onnxruntime
 import opgraph as og
 from opgraph import dtypes
 from opgraph.testing.comparing import difference
-from opgraph.testing.drawing import draw_feeds
+from opgraph.testing.feeds import draw_feeds
 from opgraph.testing.spec_file import read_spec
 from opgraph.testing.spec_runner import _bindings
 from opgraph.testing.spec_types import build
