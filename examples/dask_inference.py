@@ -1,6 +1,7 @@
 """Batch inference on a local Dask cluster, with an operator that exists only in this script.
 
 The executable goes to each worker once, with the operator and its kernel inside. A task carries only its batch.
+It needs `pip install "dask[distributed]"`.
 """
 
 import numpy as np

@@ -1,4 +1,7 @@
-"""Pooling, argmax, unique and the pooling gradient on a photograph, at two sizes, from one graph."""
+"""Pooling, argmax, unique and the pooling gradient on a photograph, at two sizes, from one graph.
+
+It needs `pip install scikit-image`.
+"""
 
 import argparse
 import time

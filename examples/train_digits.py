@@ -1,4 +1,7 @@
-"""Trains a small convolutional network to read scikit-learn's 8x8 handwritten digits."""
+"""Trains a small convolutional network to read scikit-learn's 8x8 handwritten digits.
+
+It needs `pip install scikit-learn threadpoolctl`.
+"""
 
 import argparse
 

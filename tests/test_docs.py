@@ -1,5 +1,6 @@
 """The examples in the README and the docs run as written."""
 
+import os
 import pathlib
 import re
 import subprocess
@@ -38,13 +39,32 @@ def test_the_demo():
         assert part in output
 
 
+def first_operator():
+    return blocks(ROOT / "docs" / "custom-ops.md", "python")[0]
+
+
+def test_a_whole_operator_takes_at_most_30_lines():
+    code = first_operator()
+    assert len(code.splitlines()) <= 30 and max(map(len, code.splitlines())) <= 100 and ";" not in code
+    assert not re.search(r"opgraph\.|\._", code)  # only public names
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert all(part in output for part in (" passed on ", " on cpu", " on gpu", "gradient   for x"))
+    assert "not run" not in output
+
+
 @pytest.mark.slow
-def test_the_wheel_runs_the_first_example_outside_the_checkout(tmp_path):
+def test_the_wheel_runs_the_first_examples_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
     subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
     check = f"import opgraph; assert opgraph.__file__.startswith({str(tmp_path)!r})\n"
     subprocess.run([sys.executable, "-c", check + blocks(PAGES[0], "python")[0]], cwd=tmp_path / "site", check=True)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "my_op.py").write_text(check + first_operator())
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    for command in (["my_op.py"], ["-m", "opgraph", "check", "my_op.py"]):
+        output = subprocess.check_output([sys.executable, *command], cwd=tmp_path / "mine", env=environment, text=True)
+        assert " on gpu" in output and "gradient   for x" in output
 
     def files(package):
         found = {path.relative_to(package) for path in package.rglob("*") if path.is_file()}
