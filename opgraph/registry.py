@@ -18,6 +18,7 @@ from opgraph.plugins import Plugins
 __all__ = ["KernelRecord", "OpRecord", "lookup", "names", "scope"]
 
 Signatures: TypeAlias = tuple[tuple[DType, ...], ...] | None  # each has the leading inputs' dtypes. None takes any
+Table: TypeAlias = Mapping[str, "OpRecord"]
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +51,15 @@ class OpRecord:
     inferer: type[Any]
     kernels: Mapping[str, tuple[KernelRecord, ...]]  # per device, in the order that they are tried
 
+    @property
+    def users_kernels(self) -> list[KernelRecord]:
+        return [kernel for listed in self.kernels.values() for kernel in listed if not kernel.is_builtin]
+
+    def without(self, unwanted: Callable[[str, KernelRecord], bool]) -> OpRecord:
+        """Less each kernel for which `unwanted(operator's name, it)` holds."""
+        left = {kind: tuple(k for k in old if not unwanted(self.name, k)) for kind, old in self.kernels.items()}
+        return attrs.evolve(self, kernels={kind: kept for kind, kept in left.items() if kept})
+
 
 _records: dict[str, OpRecord] = {}
 _writing = threading.RLock()
@@ -79,15 +89,20 @@ def find(name: str) -> OpRecord | None:
 
 
 def records() -> list[OpRecord]:
+    return list(snapshot().values())
+
+
+def snapshot() -> Table:
+    """The table as it is now. Records never change, so nothing that is registered later reaches it."""
     if plugins.are_pending:
         plugins.load()
-    return list(_records.values())
+    return _records.copy()
 
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
     """Forget, on leaving, every operator and kernel that was registered inside."""
-    saved = {record.name: record for record in records()}  # with the plug-ins, since a module is imported only once
+    saved = snapshot()  # with the plug-ins, since a module is imported only once
     try:
         yield
     finally:
@@ -134,8 +149,7 @@ def drop(unwanted: Callable[[str, Any], bool]) -> None:
             if unwanted(name, record.inferer):
                 del _records[name]
             elif any(unwanted(name, kernel) for listed in record.kernels.values() for kernel in listed):
-                left = {kind: tuple(k for k in old if not unwanted(name, k)) for kind, old in record.kernels.items()}
-                changed.append(attrs.evolve(record, kernels={kind: kept for kind, kept in left.items() if kept}))
+                changed.append(record.without(unwanted))
         _store(*changed)
 
 

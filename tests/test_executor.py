@@ -253,3 +253,28 @@ def test_memory_stays_flat_over_many_shapes():
         assert -used_after(range(1500, 1200, -1)) + used_after(range(1200, 200, -1)) < 50_000
     finally:
         tracemalloc.stop()
+
+
+def test_what_is_compiled_late_uses_the_kernels_that_were_registered_at_compile():
+    """Such are subgraphs, the version for runs that break an assumption, and the links of a small fused chain."""
+    with og.registry.scope():
+
+        @og.register_op("Twice")
+        class Twice(og.Primitive):
+            def infer_shape(self, ctx, x):
+                return x.shape
+
+        og.register_kernel("Twice")(lambda xp, op, x: x * 2)
+        branch, g = og.Graph(), og.Graph()
+        branch.output(y=Twice()(branch.input("x", "float32[N]")))
+        x, other = g.input("x", "float32[N]"), g.input("other", "float32[M]")
+        [chosen] = g.apply(
+            "If", g.input("c", "bool[]", default=True), x, then_branch=branch, else_branch=branch, captured=1
+        )
+        g.output(chosen=chosen, reshaped=Twice()(ops.Reshape()(x, [other.shape[0], -1])), fused=abs(-x))
+        assert g.assumptions
+        exe = og.compile(g)
+    og.register_kernel("Abs", name="mine")(lambda xp, op, x: x * 0)
+    for length in (2, 0):
+        results = exe.run({"x": np.ones(2, "float32"), "other": np.ones(length, "float32")})
+        assert [y.ravel().tolist() for y in results.values()] == [[2, 2], [2, 2], [1, 1]]

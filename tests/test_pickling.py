@@ -426,3 +426,24 @@ def test_many_nodes_send_a_definition_once():
     for _ in range(20):
         x = Outer()(g.apply("Times", x))
     assert 200_000 < len(pickle.dumps(g)) < 300_000
+
+
+def test_an_executable_brings_the_kernels_that_it_was_compiled_with():
+    with og.registry.scope():
+        define_times(2)
+        og.register_kernel("Neg", name="mine")(lambda xp, op, x: 10 - x)
+        executables = [og.compile(graph_of(op)) for op in ("Times", "Neg")]
+        define_times(3)
+        with pytest.raises(og.RegistryError, match="defined it differently"):
+            pickle.loads(pickle.dumps(executables))
+    expected = [[2, -4, 6], [9, 12, 7]]
+    assert list(map(run, copy.deepcopy(executables))) == list(map(run, map(copy.copy, executables))) == expected
+    assert list(map(run, pickle.loads(pickle.dumps(executables)))) == expected
+
+
+def test_a_loaded_executable_passes_over_kernels_that_it_was_compiled_without():
+    executable = og.compile(graph_of("Neg"))
+    data = pickle.dumps(executable)
+    og.register_kernel("Neg", name="mine")(lambda xp, op, x: 10 - x)
+    assert run(pickle.loads(data)) == run(pickle.loads(pickle.dumps(executable))) == [-1, 2, -3]
+    assert run(graph_of("Neg")) == [9, 12, 7]

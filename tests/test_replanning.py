@@ -1,8 +1,10 @@
 """An executable revises its latest plan for new shapes. Whatever came before, a run must equal a first run."""
 
+import inspect
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import numpy as np
 import pytest
 
@@ -93,3 +95,69 @@ def test_a_growing_cache_is_seldom_planned_from_nothing_and_resizes_only_what_it
     for length in range(100, 200):
         exe.run({"x": np.ones((1, 64), "float32"), "past": np.ones((length, 64), "float32")})
     assert len(resized) == len(planned) <= 5  # each plan has room for a quarter more
+
+
+@pytest.mark.parametrize("where", ["an intermediate", "workspace"])
+def test_shapes_too_large_to_allocate_do_not_spoil_later_plans(where):
+    @og.register_kernel("Neg", priority=99)
+    class Greedy(og.KernelMod):
+        def resize(self, inputs, outputs):
+            return [og.TensorType("float32", (inputs[0].size,) * 4)]
+
+        def launch(self, inputs, workspace, outputs, stream):
+            np.negative(inputs[0], out=outputs[0])
+
+    g = og.Graph()
+    x = g.input("x", "float32[N]")
+    g.output(y=-x if where == "workspace" else ops.ReduceMin()(ops.Expand()(x - 2.0, [x.shape[0]] * 4), [0, 1, 2]))
+    exe = og.compile(g)
+    for length in (2, 3, 4):
+        assert exe.run({"x": np.ones(length, "float32")})["y"].ravel().tolist() == [-1] * length
+        with pytest.raises(og.KernelError, match="cannot allocate"):
+            exe.run({"x": np.ones(20_000, "float32")})
+
+
+def test_a_users_kernel_may_have_any_names_and_slots_and_may_change_what_it_gets():
+    asked = []
+
+    @og.register_kernel("Neg", priority=99)
+    @attrs.define(eq=False)
+    class Meddling(og.KernelMod):
+        factor: float = -1.0
+
+        def join(self, *parts):
+            raise AssertionError("not the executor's to call")
+
+        def resize(self, inputs, outputs):
+            asked[:] = [og.TensorType("float32", inputs[0].shape)]
+            self.seen = inputs[0]
+            inputs[0].shape, outputs[0].shape = (inputs[0].size,), ()
+            return asked
+
+        def launch(self, inputs, workspace, outputs, stream):
+            assert self.seen.shape == (inputs[0].size,) and workspace[0].shape == inputs[0].shape
+            np.multiply(inputs[0], self.factor, out=outputs[0])
+
+    def negations(g, x, past):
+        y = ops.Neg()(-(x @ WEIGHTS))
+        return -y, -past, ops.Softmax()(y)
+
+    g, feeds = built(negations), list(drawn_feeds(2, 20))
+    assert_as_first_runs(g, feeds, list(map(og.compile(g).run, feeds)))
+
+
+def test_the_stack_does_not_grow_with_the_nodes_that_decline_late():
+    depths = []
+
+    @og.register_kernel("Neg", priority=99)
+    def unwilling(xp, op, x):
+        depths.append(len(inspect.stack(0)))
+        raise og.Decline("not these")
+
+    g = og.Graph()
+    y = g.input("x", "float32[N]")
+    for _ in range(9):
+        y = -y
+    g.output(y=y)
+    assert og.compile(g).run({"x": np.ones(1, "float32")})["y"].tolist() == [-1]
+    assert len(depths) == 9 and max(depths) - min(depths) <= 3

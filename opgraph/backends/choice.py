@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import attrs
@@ -10,6 +10,7 @@ import attrs
 from opgraph import registry
 from opgraph.backends.device import find_device
 from opgraph.backends.formula import FORMULA
+from opgraph.backends.function import FunctionKernel
 from opgraph.backends.kernel import Decline, KernelMod, Runnable, TensorInfo, WrongResult
 from opgraph.dtypes import DType, name_of
 from opgraph.errors import KernelError, NoKernelError, OpGraphError
@@ -22,13 +23,17 @@ _MAX_LATE_REFUSALS = 256
 
 @attrs.frozen
 class Settings:
-    """The arguments of `compile`."""
+    """The arguments of `compile`, and the registry as it was then: subgraphs and the like are compiled later."""
 
     device: str = "cpu"
     threads: int = 1
     tuned: bool = True
     fallback: bool = False
     kernels: Mapping[str, str] = attrs.Factory(dict)
+    table: registry.Table = attrs.field(factory=dict, repr=False)
+
+    def lookup(self, op_name: str) -> registry.OpRecord:
+        return self.table.get(op_name) or registry.lookup(op_name)
 
 
 @attrs.define(eq=False)
@@ -51,7 +56,7 @@ class Chosen:
 
 def kernels_for(op_name: str, kind: str, settings: Settings) -> Sequence[KernelRecord]:
     """The registered kernels that the settings allow, in the order that they are tried."""
-    record = registry.lookup(op_name)
+    record = settings.lookup(op_name)
     kernels = record.kernels.get(kind, ())
     if op_name in settings.kernels:
         return [kernel for kernel in kernels if kernel.name == settings.kernels[op_name]]
@@ -82,10 +87,21 @@ def _resize(first: Chosen, inputs: Any, outputs: Sequence[TensorInfo]) -> tuple[
         raise Decline(reason)
     kernel = object.__new__(type(first.kernel))  # a shallow copy, at a fifth of the cost of copy.copy
     kernel.__dict__ = first.kernel.__dict__.copy()
-    workspace = kernel.resize(inputs, outputs) or ()
-    if workspace and not all(isinstance(t, TensorType) and t.is_static for t in _unless_declined(workspace)):
+    if first.is_builtin or type(kernel) is FunctionKernel:
+        return kernel, kernel.resize(inputs, outputs) or ()
+    return kernel, _resize_users(kernel, first.kernel, inputs, outputs)
+
+
+def _resize_users(kernel: KernelMod, original: KernelMod, inputs: Any, outputs: Any) -> Sequence[TensorType]:
+    """A user's class may have slots. It may also keep or change what it gets and returns, so none of that is shared."""
+    state = object.__getstate__(original)
+    for name, value in state[1].items() if isinstance(state, tuple) else ():
+        object.__setattr__(kernel, name, value)
+    inputs, outputs = ([x and TensorInfo(x.dtype, x.shape, x.data) for x in infos] for infos in (inputs, outputs))
+    workspace = _unless_declined(kernel.resize(inputs, outputs)) or ()
+    if not isinstance(workspace, Collection) or not all(isinstance(t, TensorType) and t.is_static for t in workspace):
         raise WrongResult(f"must ask for workspace with a list of og.TensorType, not {workspace!r}")
-    return kernel, workspace
+    return tuple(workspace)
 
 
 class Candidates:

@@ -57,8 +57,9 @@ class KernelMod:
     """A kernel with state. An optional input that was left out is None in every phase."""
 
     is_view: ClassVar[bool] = False  # the only output is the first input, reshaped: nothing is launched
-    # Neighbouring kernels with the same `join` go in one call, which it makes of what their `bind`s returned.
-    join: Join | None = None
+    # Neighbours with the same one go in one call, which it makes of what their `bind`s returned. Plain names, private
+    # ones too, belong to the subclasses that users write.
+    __opgraph_join__: Join | None = None
 
     # Set before `init`.
     op: Any  # the operator, with its attributes

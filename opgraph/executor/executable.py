@@ -26,7 +26,7 @@ from opgraph.executor.plan import Memory, Stage
 from opgraph.executor.planner import Planner
 from opgraph.executor.profile import Profile, Profiler
 from opgraph.executor.reviser import Reviser
-from opgraph.executor.runner import Runner, Withdrawn
+from opgraph.executor.runner import AllocationError, Runner, Withdrawn
 from opgraph.infer.primitive import defines
 from opgraph.ir import Program
 from opgraph.ir.elements import MAX_ELEMENTS
@@ -46,7 +46,7 @@ def compile(
     kernels: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Executable:
-    """Make a graph ready to run. Later changes to the graph do not reach the executable.
+    """Make a graph ready to run. Later changes to the graph or the registry do not reach the executable.
 
     `threads` defaults to the cores that the process may use. `tuned=False` runs the graph as written, on plain
     array kernels. `fallback` lets a GPU graph use CPU kernels. `kernels` maps an operator's name to the kernel
@@ -64,7 +64,9 @@ def compile(
         raise GraphError(f"threads must be an int of at least 1, not {threads!r}")
     if not isinstance(kernels, Mapping | None):
         raise GraphError(f"kernels maps operators to kernels, as in {{'MaxPool': 'array'}}; got {kernels!r}")
-    settings = Settings(device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}))
+    settings = Settings(
+        device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}), registry.snapshot()
+    )
     _check_forced(settings)
     return Executable(program, settings)
 
@@ -87,6 +89,12 @@ def _check_forced(settings: Settings) -> None:
 def _subgraph(settings: Settings, program: Program) -> Runnable:
     executable, device = Executable(program, settings), find_device(settings.device)
     return lambda arrays: [device.adopt(result) for result in executable.call(arrays)]
+
+
+def _load(program: Program, settings: Settings, roster: Any) -> Executable:
+    from opgraph.pickling import table_of
+
+    return Executable(program, attrs.evolve(settings, table=table_of(roster)))
 
 
 class Executable:
@@ -156,14 +164,23 @@ class Executable:
         return self._cautious.profile(feeds, runs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Executable, (self._program, self._settings)
+        from opgraph.pickling import as_of, roster_of  # few programs need it
+
+        table = self._settings.table
+        return _load, (as_of(table, self._program), attrs.evolve(self._settings, table={}), roster_of(table))
+
+    def __copy__(self) -> Executable:
+        return Executable(self._program, self._settings)
+
+    def __deepcopy__(self, memo: object) -> Executable:
+        return self.__copy__()  # the program and the settings never change
 
     @functools.cached_property
     def _cautious(self) -> Executable:
         """For the runs that break an assumption. It also refuses, in the graph's words, those that break more."""
         return Executable(self._program, self._settings, may_trust=False)
 
-    def _execute(self, runner: Runner, feeds: Sequence[Any]) -> list[Array]:
+    def _execute(self, runner: Runner, feeds: Sequence[Any], is_retry: bool = False) -> list[Array]:
         """Written for the warm run of a tiny graph, where every call and comprehension shows."""
         adopt, loose = self._device.adopt, runner.loose
         key: tuple[Any, ...] = ()
@@ -191,15 +208,24 @@ class Executable:
                 stage = self._cached(key) or self._keep(key, stage.planner.next_stage(measured, read))
                 stages.append(stage)
                 runner.launch(stage)
-        except Withdrawn:
+        except (Withdrawn, AllocationError):
+            # Without a reviser, the next plan neither inherits this one's arena nor leaves room to grow.
             self._stages.pop(key, None)
             runner.recent, self._reviser = ((), None), None
-            return self._execute(runner, feeds)
+            if is_retry:
+                raise
+            return self._retry(runner, feeds)
         self._latest = stages
         results = []
         for buffer in stage.results:
             results.append(runner.array(buffer) if buffer.is_view else loose[buffer.memory])
         return results
+
+    def _retry(self, runner: Runner, feeds: Sequence[Any]) -> list[Array]:
+        """Each node's kernels may withdraw in turn, but memory that is lacking twice is an error."""
+        while True:
+            with contextlib.suppress(Withdrawn):
+                return self._execute(runner, feeds, is_retry=True)
 
     def _deciding_values(self, feeds: Sequence[Any], loose: Mapping[Memory, Array]) -> dict[int, HostArray]:
         """Of the feeds whose values decide shapes."""

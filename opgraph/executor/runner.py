@@ -18,11 +18,15 @@ from opgraph.ir import Node
 
 _Call = Callable[[], object]
 _Bound = tuple[list[_Call], list[Step]]  # each call, and the step that it begins with
-_JOIN = operator.attrgetter("chosen.kernel.join")
+_JOIN = operator.attrgetter("chosen.kernel.__opgraph_join__")
 
 
 class Withdrawn(Exception):
     """A kernel declined only once it was launched. The stage must be planned again without it."""
+
+
+class AllocationError(KernelError):
+    """A stage's arena does not fit on its device."""
 
 
 class Runner:
@@ -65,7 +69,8 @@ class Runner:
                 try:
                     self._arenas[device] = device.empty((size,), UINT8)
                 except (MemoryError, ValueError) as error:
-                    raise KernelError(f"cannot allocate {size:,} bytes on {device.name} for these shapes") from error
+                    message = f"cannot allocate {size:,} bytes on {device.name} for these shapes"
+                    raise AllocationError(message) from error
         bound = self._calls[stage] = self._bind_steps(stage.steps)
         return bound
 

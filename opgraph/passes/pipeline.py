@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from opgraph import ops, registry
+from opgraph import ops
 from opgraph.backends.choice import Settings, kernels_for
 from opgraph.backends.device import find_device
 from opgraph.errors import UnsupportedError, printable
@@ -68,8 +68,7 @@ def _touchable(settings: Settings) -> MayTouch:
 
     @functools.cache
     def is_ours(op_name: str) -> bool:
-        kernels = [kernel for listed in registry.lookup(op_name).kernels.values() for kernel in listed]
-        return op_name not in settings.kernels and all(kernel.is_builtin for kernel in kernels)
+        return op_name not in settings.kernels and not settings.lookup(op_name).users_kernels
 
     return lambda node: node.is_settled and is_ours(node.op.op_name)
 

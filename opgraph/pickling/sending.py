@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import pickle
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import attrs
@@ -16,7 +17,7 @@ from opgraph.pickling.by_value import dumps
 from opgraph.pickling.contents import attributes, needs_cloudpickle, words_in
 from opgraph.pickling.parcels import Definition, Parcel, origin_of
 from opgraph.pickling.receiving import Consignment, receive, restore_op
-from opgraph.registry import KernelRecord, OpRecord
+from opgraph.registry import OpRecord, Table
 
 _Recipe: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -31,6 +32,7 @@ class _Deferred:
         return self.recipe()
 
 
+_earlier: ContextVar[Table] = ContextVar("the table that stands in for the registry")
 _in_use: weakref.WeakValueDictionary[Hashable, _Deferred] = weakref.WeakValueDictionary()
 
 
@@ -47,14 +49,28 @@ def reduce_op(op: Primitive) -> _Recipe:
     named = tuple(record.name for record in _users_ops() if record.name in words)
     for name, value in state.items():
         if needs_cloudpickle(value):
-            payload = dumps(value, f"the attribute {name} of {op.op_name}")
-            state[name] = _Deferred(functools.partial(_as_given, pickle.loads, payload))
+            state[name] = _loaded_from(dumps(value, f"the attribute {name} of {op.op_name}"))
     is_registered = inferer in registry.last_kernels
     return restore_op, (_shared(_consign, inferer, named), op.op_name if is_registered else inferer, state)
 
 
-def _as_given(function: Callable[..., Any], *arguments: Any) -> _Recipe:
-    return function, arguments
+def as_of(table: Table, value: object) -> object:
+    """Pickles as the value does, but its operators bring the definitions in a snapshot of the registry."""
+    if table == registry.snapshot():
+        return value
+    token = _earlier.set(table)
+    try:
+        return _loaded_from(pickle.dumps(value))
+    finally:
+        _earlier.reset(token)
+
+
+def _table() -> Table:
+    return _earlier.get(None) or registry.snapshot()
+
+
+def _loaded_from(payload: bytes) -> _Deferred:
+    return _Deferred(lambda: (pickle.loads, (payload,)))
 
 
 def _consign(inferer: type[Primitive], named: Sequence[str]) -> _Recipe:
@@ -68,7 +84,7 @@ def _consign(inferer: type[Primitive], named: Sequence[str]) -> _Recipe:
             del needed[record.name]
             needed[record.name] = record  # after those that it uses
 
-    for record in filter(None, (_record_of(inferer), *map(registry.find, named))):
+    for record in filter(None, (_record_of(inferer), *map(_table().get, named))):
         need(record)
     return receive, ([_consignment(record) for record in needed.values() if record and _definitions(record)],)
 
@@ -76,10 +92,12 @@ def _consign(inferer: type[Primitive], named: Sequence[str]) -> _Recipe:
 def _record_of(inferer: type[Primitive]) -> OpRecord | None:
     """With the kernels that it had last, if it has been defined again since or its scope has ended."""
     if _is_builtin(inferer):
-        record = registry.find(inferer.op_name)
+        record = _table().get(inferer.op_name)
         return record if record and record.inferer is inferer else None
-    kernels = registry.last_kernels.get(inferer)
-    return None if kernels is None else OpRecord(inferer.op_name, inferer, kernels)
+    if inferer not in registry.last_kernels:
+        return None
+    then = _earlier.get({}).get(inferer.op_name)
+    return OpRecord(inferer.op_name, inferer, then.kernels if then else registry.last_kernels[inferer])
 
 
 def _used_by(record: OpRecord) -> Iterator[OpRecord]:
@@ -90,7 +108,7 @@ def _used_by(record: OpRecord) -> Iterator[OpRecord]:
     # `a + b` names no operator, so a formula takes along every kernel that the user gave a built-in.
     takes_all = defines(inferer, "expand") or (defines(inferer, "grad") and not _is_builtin(inferer))
     if takes_all or words:
-        for other in registry.records():
+        for other in _table().values():
             if _is_builtin(other.inferer) and (takes_all or other.name in words) and _definitions(other):
                 yield other
 
@@ -120,15 +138,11 @@ def _pack(definition: Definition, op: str) -> _Recipe:
 
 def _definitions(record: OpRecord) -> list[Definition]:
     """Those that are the user's."""
-    return [*[record.inferer] * (not _is_builtin(record.inferer)), *_users_kernels(record.kernels)]
-
-
-def _users_kernels(kernels: Mapping[str, Iterable[KernelRecord]]) -> list[KernelRecord]:
-    return [kernel for listed in kernels.values() for kernel in listed if not kernel.is_builtin]
+    return [*[record.inferer] * (not _is_builtin(record.inferer)), *record.users_kernels]
 
 
 def _users_ops() -> list[OpRecord]:
-    return [record for record in registry.records() if not _is_builtin(record.inferer)]
+    return [record for record in _table().values() if not _is_builtin(record.inferer)]
 
 
 def _is_builtin(inferer: type[Primitive]) -> bool:

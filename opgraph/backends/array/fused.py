@@ -23,7 +23,8 @@ class Chain(KernelMod):
     op: Fused
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        plain, tensor = Settings(self.device.name, tuned=False), Tensor("", TensorType(FLOAT32, None))
+        built_in = {link.op.op_name: "array" for link in self.op.links}  # whatever has been registered since the fusion
+        plain, tensor = Settings(self.device.name, kernels=built_in), Tensor("", TensorType(FLOAT32, None))
         self._candidates, self._places = [], []
         for result, link in enumerate(self.op.links, len(inputs)):
             operands = tuple(None if number is None else tensor for number in link.operands)

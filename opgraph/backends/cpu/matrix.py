@@ -18,7 +18,7 @@ from opgraph.dtypes import FLOAT32
 
 _BLOCK_FLOATS = 48 * 1024  # of the left side: they stay in the second-level cache while every panel passes
 _ACTIVATIONS = {"gelu": words.GELU, "gelu_tanh": words.GELU_TANH, "silu": words.SILU, "hardswish": words.HARDSWISH}
-ONE_SEGMENT = np.zeros(1, np.int64)
+_ONE_SEGMENT = np.zeros(1, np.int64)
 _ONE_BATCH = np.zeros(3, np.int64)
 
 
@@ -82,7 +82,7 @@ class Product(NativeKernel):
         columns: int,
         *,
         batches: HostArray = _ONE_BATCH,
-        segments: HostArray = ONE_SEGMENT,
+        segments: HostArray = _ONE_SEGMENT,
         pitch: int | None = None,
         residual: TensorInfo | None = None,
     ) -> Task:

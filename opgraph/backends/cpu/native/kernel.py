@@ -102,7 +102,7 @@ class NativeKernel(KernelMod):
             if len(_layouts) >= _LAYOUTS_KEPT:
                 _layouts.clear()
             layout = _layouts[key] = self._lay_out(inputs, outputs)
-        self._layout, self._weights, self.join = layout, self.packed(inputs), layout.join
+        self._layout, self._weights, self.__opgraph_join__ = layout, self.packed(inputs), layout.join
         return layout.workspace
 
     def launch(
