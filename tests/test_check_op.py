@@ -417,6 +417,12 @@ def test_a_lacking_gradient_is_reported_and_ties_are_no_fault():
     assert "for x" in quickly("TopK", np.zeros((2, 4), "float32"), np.array([3])).gradient
 
 
+def test_a_gradient_may_overflow_where_the_result_nearly_does():
+    declare(grad=lambda self, g, dy, y, x: dy * 2 * x * y)
+    kernel(lambda xp, op, x: xp.exp(x * x), dtypes=["float32"])
+    assert quickly("Planted", np.array([9.375], "float32")).gradient.startswith("for x")
+
+
 def test_a_rule_that_says_it_is_lacking_is_no_fault_whatever_its_words():
     def grad(self, g, dy, y, x):
         raise og.GradientError("in this mode it fails: grad must wait")

@@ -20,6 +20,7 @@ from opgraph.errors import GradientError, OpGraphError
 from opgraph.executor import compile
 from opgraph.infer import Primitive
 from opgraph.ir import Tensor
+from opgraph.testing.comparing import rounding_noise
 
 _STEP_AND_TOLERANCE = {FLOAT64: (1e-6, 1e-5), FLOAT32: (2e-3, 2e-2)}
 _Feeds = Mapping[str, HostArray]
@@ -76,7 +77,8 @@ class _Probe:
         floats = [name for name, y in g.outputs.items() if y.dtype in FLOATS]
         self._forward: Callable[[_Feeds], _Feeds] = compile(g, tuned=False, outputs=floats).run
         self._outputs = self._forward(self.feeds)
-        self.is_singular = not all(np.isfinite(y).all() for y in (*self._outputs.values(), *self.feeds.values()))
+        values = (*self._outputs.values(), *self.feeds.values())
+        self.is_singular = not all(np.isfinite(y).all() for y in values) or rounding_noise(values) == math.inf
         self.keeps_precision = all(y.dtype == dtype for y in self._outputs.values())
         self.weights: dict[str, HostArray] = {}
         terms = []
