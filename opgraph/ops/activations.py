@@ -8,7 +8,7 @@ from typing import Literal
 from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS, NUMBERS
 from opgraph.infer import Context, Operand, Primitive, register_op
-from opgraph.infer.rules import match_axes, require_rank
+from opgraph.infer.rules import match_axes, require_broadcasts_to, require_rank
 from opgraph.ir import Shape
 from opgraph.ops.elementwise import Unary
 from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, where
@@ -144,11 +144,7 @@ class PRelu(Primitive):
     dtypes = {"x": NUMBERS, "slope": "x"}
 
     def infer_shape(self, ctx: Context, x: Operand, slope: Operand) -> Shape:
-        if slope.has_rank:
-            require_rank(ctx, slope, 0, x.rank)
-            for size, wanted in zip(slope.shape[::-1], x.shape[::-1]):
-                why = f"slope must broadcast to x, but has {size} where x has {wanted}"
-                ctx.require((size == wanted) | (size == 1), why)
+        require_broadcasts_to(ctx, slope, x.shape)
         return x.shape
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, slope: Value) -> tuple[Value, Value]:

@@ -15,16 +15,19 @@ from opgraph.infer.rules import match, match_axes, require_rank, require_shape, 
 from opgraph.infer.windows import OnnxWindowed, Window, window_counts
 from opgraph.ir import Shape
 from opgraph.ops.formulas.basics import (
+    all_but_channels,
     apply,
     at_full_precision,
     cast_like,
     full_like,
     recast,
     reshape_like,
+    reshaped,
     sum_over,
+    typed_like,
     where,
 )
-from opgraph.ops.formulas.interpolation import Reading, Taps, near, reshaped
+from opgraph.ops.formulas.interpolation import Reading, Taps, near
 from opgraph.ops.formulas.windows import correlated, filter_gradient, spread
 
 __all__ = ["Col2Im", "Conv", "ConvGradFilter", "ConvGradInput", "ConvTranspose", "DeformConv", "MaxUnpool"]
@@ -119,7 +122,7 @@ class DeformConv(Convolution):
         reading = self._reading(reshaped(x, images, channels, *x.shape[2:]), offset, w.shape[2:], counts)
         samples = reading.values()  # [images, taps, cells, channels]
         scale = 1 if mask is None else reshaped(mask, images, taps, cells, 1)
-        depth, dbias = w.shape[1] * taps, None if bias is None else _channel_sums(dy)
+        depth, dbias = w.shape[1] * taps, _bias_gradient(dy, bias)
 
         dy = reshaped(dy, batch, groups, filters // groups, cells)
         columns = reshaped(apply("Transpose", samples * scale, perm=[0, 3, 1, 2]), batch, groups, depth, cells)
@@ -142,9 +145,8 @@ class DeformConv(Convolution):
 
         for axis, window in enumerate(self.windows(x.shape[2:], kernel)):
             taps = apply("Unsqueeze", coordinate(kernel, axis) * window.dilation - window.before, [1])
-            position = cast_like(taps + coordinate(counts, axis) * window.stride, x) + apply(
-                "Gather", offset, axis, axis=2
-            )
+            unmoved = cast_like(taps + coordinate(counts, axis) * window.stride, x)
+            position = unmoved + apply("Gather", offset, axis, axis=2)
             reads.append(Taps.linear(near(position, window.length)))
         return Reading(x, apply("Unsqueeze", g.apply("Range", 0, images, 1), [1, 2]), reads)
 
@@ -256,13 +258,11 @@ def _gradients(op: Conv | ConvTranspose, dy: Value, x: Value, w: Value, bias: Va
     transposed = isinstance(op, ConvTranspose)
     dx = recast(op, ConvGradInput, transposed=transposed)(x, w, dy)
     dw = recast(op, ConvGradFilter, transposed=transposed)(x, w, dy)
-    return dx, dw, None if bias is None else _channel_sums(dy)
+    return dx, dw, _bias_gradient(dy, bias)
 
 
-def _channel_sums(dy: Value) -> Value:
-    if dy.type.shape is None:
-        return sum_over(apply("Reshape", dy, [0, 0, -1]), [0, 2], keepdims=False)
-    return sum_over(dy, [0, *range(2, len(dy.shape))], keepdims=False)
+def _bias_gradient(dy: Value, bias: Value | None) -> Value | None:
+    return None if bias is None else typed_like(sum_over(dy, all_but_channels(dy), keepdims=False), bias)
 
 
 @register_op("Col2Im")
@@ -336,7 +336,6 @@ class MaxUnpool(OnnxWindowed):
         places = apply("Flatten", indices, axis=0)
         turns = apply("CumSum", full_like(places, 1), 1)
         dy = apply("Flatten", dy, axis=0)
-        nobody = apply("Expand", g.constant(0), apply("Shape", dy))
-        winners = apply("ScatterElements", nobody, places, turns, axis=1, reduction="max")
+        winners = apply("ScatterElements", full_like(dy, 0, INT64), places, turns, axis=1, reduction="max")
         has_won = apply("GatherElements", winners, places, axis=1) == turns
         return reshape_like(where(has_won, apply("GatherElements", dy, places, axis=1)), x)

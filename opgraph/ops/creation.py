@@ -23,6 +23,7 @@ from opgraph.ops.formulas.basics import (
     at_full_precision,
     full_like,
     reshape_like,
+    sizes_at,
     sum_over,
     where,
     zero_gradient,
@@ -202,6 +203,6 @@ class OneHot(Primitive):
     def grad(
         self, g: Graph, dy: Value, y: Value, indices: Value, depth: Value, values: Value
     ) -> tuple[None, None, Value]:
-        hot = self(indices, apply("Gather", apply("Shape", y), self.axis), np.array([False, True]))
+        hot = self(indices, sizes_at(y, self.axis), np.array([False, True]))
         off, on = (apply("Reshape", apply("ReduceSum", where(chosen, dy)), [1]) for chosen in (~hot, hot))
         return None, None, reshape_like(apply("Concat", off, on, axis=0), values)

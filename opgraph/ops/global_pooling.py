@@ -8,13 +8,23 @@ from typing import Any, Literal
 
 from opgraph import dims
 from opgraph.builder import Graph, Value
-from opgraph.dtypes import FLOATS, INT32, DType
+from opgraph.dtypes import FLOATS, INT32, DType, accumulator
 from opgraph.errors import InferenceError
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, recast, reshape_like, where
-from opgraph.ops.formulas.windows import at_winners, signed_power
+from opgraph.ops.formulas.basics import (
+    apply,
+    axes_from,
+    cast_like,
+    expand_like,
+    recast,
+    reshape_like,
+    size_as_float,
+    sum_over,
+    where,
+)
+from opgraph.ops.formulas.windows import added_in_planes, at_winners, signed_power
 
 __all__ = ["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GlobalPool", "GlobalPoolGrad"]
 
@@ -34,7 +44,7 @@ class _ModePool(Primitive):
         if min(self._pads(1), default=0) < 0:
             raise InferenceError(f"pads must be at least 0, not {self.pads}")
 
-    def divisor(self, spatial: Sequence[int]) -> int:
+    def divisor(self, spatial: Sequence[Any]) -> Any:
         """What an average divides by."""
         padding = self._pads(len(spatial)) if self.mode == "avg_include_padding" else [0] * len(spatial)
         return math.prod(length + 2 * pad for length, pad in zip(spatial, padding))
@@ -70,6 +80,17 @@ class GlobalPool(_ModePool):
     def infer_type(self, ctx: Context, x: Operand) -> DType | tuple[DType, DType]:
         return (x.dtype, INT32) if self.has_workspace else x.dtype
 
+    def expand(self, g: Graph, x: Value) -> Value | tuple[Value, Value]:
+        if self.mode != "max":
+            total = sum_over(apply("Cast", x, to=accumulator(x.dtype)), axes_from(x, 2))
+            return cast_like(total / size_as_float(self.divisor(x.shape[2:]), total), x)
+        y = apply("ReduceMax", x, axes_from(x, 2))
+        if not self.training:
+            return y
+        planes = apply("Flatten", x, axis=2)
+        first, last = (reshape_like(apply("ArgMax", planes, axis=1, select_last_index=flag), y) for flag in (0, 1))
+        return y, apply("Cast", where(apply("IsNaN", y), last, first), to=INT32)
+
     def grad(self, g: Graph, dy: Any, y: Any, x: Value) -> Any:
         backward = recast(self, GlobalPoolGrad)
         if self.has_workspace:
@@ -92,6 +113,12 @@ class GlobalPoolGrad(_ModePool):
         require_shape(ctx, dy, shape, "pooled shape")
         require_shape(ctx, workspace, shape, "pooled shape")
         return x.shape
+
+    def expand(self, g: Graph, x: Value, dy: Value, workspace: Value | None = None) -> Value:
+        if workspace is not None:
+            return added_in_planes(x, workspace, dy)
+        wide = apply("Cast", dy, to=accumulator(x.dtype))
+        return expand_like(cast_like(wide / size_as_float(self.divisor(x.shape[2:]), wide), x), x)
 
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, workspace: Value | None = None) -> Any:
         return None, recast(self, GlobalPool)(ddx) if workspace is None else at_winners(ddx, workspace, first_axis=2)

@@ -9,8 +9,8 @@ from opgraph.dtypes import ALL, BOOL, INDICES, INT64, DType
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, full_like, known, recast, reshape_like, where
-from opgraph.ops.formulas.moving import added_at, moved_back, numbered, typed_like
+from opgraph.ops.formulas.basics import apply, full_like, known, recast, reshape_like, typed_like, where
+from opgraph.ops.formulas.moving import added_at, moved_back, numbered
 
 __all__ = ["GatherElements", "GatherND", "ScatterElements", "ScatterND", "TensorScatter"]
 
@@ -82,7 +82,7 @@ class _Scatter(Primitive):
             return dy, None, read(dy)
         if self.reduction == "none":  # of the updates to one place, only the one that stays counts
             numbers = numbered(updates)
-            stayed = write("none", apply("Expand", g.constant(-1), apply("Shape", x)), numbers)
+            stayed = write("none", full_like(x, -1, INT64), numbers)
             return where(stayed < 0, dy), None, where(read(stayed) == numbers, read(dy))
         if self.reduction == "mean":
             share = dy / apply("Cast", count(full_like(x, 1), full_like(updates, 1)), to=dy.dtype)

@@ -7,7 +7,7 @@ from opgraph.dtypes import FLOATS, NUMBERS
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_broadcasts_to, require_rank
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, reshape_like, sum_to, where
+from opgraph.ops.formulas.basics import apply, at_full_precision, reshape_like, sizes_at, sum_to, where
 
 __all__ = ["Det", "Gemm", "MatMul"]
 
@@ -32,7 +32,7 @@ def transposed(x: Value) -> Value:
 
 def identity_matrix(x: Value, axis: int) -> Value:
     """In the dtype of x, and as large as that axis."""
-    square = apply("Gather", apply("Shape", x), [axis, axis])
+    square = sizes_at(x, [axis, axis])
     return apply("EyeLike", apply("Expand", x.graph.constant(0, x.dtype), square))
 
 

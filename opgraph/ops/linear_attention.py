@@ -11,7 +11,6 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.attention import by_head
-from opgraph.ops.control import Scan
 from opgraph.ops.formulas.basics import (
     apply,
     at_full_precision,
@@ -20,7 +19,9 @@ from opgraph.ops.formulas.basics import (
     size_as_float,
     sum_over,
     sum_to,
+    typed_like,
 )
+from opgraph.ops.formulas.control import Stack, scan
 from opgraph.ops.linalg import transposed
 
 __all__ = ["LinearAttention"]
@@ -137,25 +138,15 @@ class LinearAttention(Primitive):
 
 def _back_in_time(dlast: Value, direct: Value, keys: Value, rate: Value | None, retained: Value | None) -> Any:
     """The gradients for the first state and for that after each token. `direct` is what no later state passes on."""
-    body, scanned = Graph(), []
 
-    def token(x: Value) -> Value:
-        scanned.append(x)
-        return body.input(f"token_{len(scanned)}", x.dtype)
+    def step(g: Graph, dlater: Value, *slices: Value) -> list[Value]:
+        token = dict(zip(sequences, slices))
+        dstate = dbefore = dlater + token["direct"]
+        if rate is not None:
+            dbefore -= transposed(token["rate"] * token["keys"]) @ (token["keys"] @ dstate)
+        return [typed_like(dbefore if retained is None else dbefore * token["retained"], dlater), dstate]
 
-    dstate = dbefore = body.input("dlater", dlast.dtype) + token(direct)
-    if rate is not None:
-        dbefore -= token(transposed(rate * keys)) @ (token(keys) @ dstate)
-    if retained is not None:
-        dbefore *= token(retained)
-    body.output(dbefore=dbefore, dstate=dstate)
-    ones = [1] * len(scanned)
-    scan = Scan(
-        body=body,
-        num_scan_inputs=len(scanned),
-        scan_input_axes=ones,
-        scan_input_directions=ones,
-        scan_output_axes=[1],
-        scan_output_directions=[1],
-    )
-    return scan(dlast, *scanned)
+    named = {"direct": direct, "keys": keys, "rate": rate, "retained": retained}
+    sequences = {name: Stack(x, axis=1, is_backwards=1) for name, x in named.items() if x is not None}
+    stacks = list(sequences.values())
+    return scan(dlast.graph, step, [dlast], stacks, [], scan_output_axes=[1], scan_output_directions=[1])

@@ -12,6 +12,7 @@ from opgraph.infer.rules import replace_axis, require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Shape
 from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, full_like, where
+from opgraph.ops.formulas.moving import added_at
 from opgraph.ops.softmax import log_softmax_grad
 
 __all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
@@ -53,8 +54,7 @@ class ClassLoss(Primitive):
             return dx, None
         losses = -apply("GatherElements", x, classes, axis=1)
         dweight = where(counted, dy * (losses - y if self.reduction == "mean" else losses))
-        places, updates = (apply("Reshape", each, [-1]) for each in (classes, dweight))
-        return dx, apply("ScatterElements", full_like(weights, 0), places, updates, reduction="add")
+        return dx, added_at(full_like(weights, 0), classes, dweight)
 
 
 @register_op("NegativeLogLikelihoodLoss")

@@ -9,9 +9,9 @@ from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import BOOL, INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
-from opgraph.infer.rules import replace_axis, require_rank
+from opgraph.infer.rules import replace_axis, require_rank, require_scalar
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, reshape_like
+from opgraph.ops.formulas.basics import apply, reshape_like, sizes_at
 
 __all__ = ["Compress", "NonZero", "Trilu"]
 
@@ -53,7 +53,7 @@ class Compress(Primitive):
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, condition: Value) -> Value:
         """Each slice reads its place in dy, counted from 1; one that was dropped reads zeros that are put in front."""
         axis = self.axis or 0
-        length = apply("Size", x) if self.axis is None else apply("Gather", apply("Shape", x), axis)
+        length = apply("Size", x) if self.axis is None else sizes_at(x, axis)
         widths = apply("Concat", [0], length - apply("Shape", condition), axis=0)
         kept = apply("Pad", apply("Cast", condition, to=INT64), widths)
         padded = apply("Pad", dy, [1, 0], None, [axis])
@@ -81,8 +81,7 @@ class Trilu(Primitive):
 
     def infer_shape(self, ctx: Context, x: Operand, k: Operand | None = None) -> Shape:
         require_rank(ctx, x, 2, None)
-        if k and k.has_rank:
-            ctx.require(k.size == 1, "k must hold one element")
+        require_scalar(ctx, k)
         return x.shape
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, k: Value | None = None) -> Value:

@@ -8,13 +8,13 @@ from typing import Literal
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dims import Size
-from opgraph.dtypes import ALL, INDICES, INT64
+from opgraph.dtypes import ALL, BOOL, INDICES, INT64
 from opgraph.infer import Context, Operand, Primitive, register_op
-from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
+from opgraph.infer.rules import distinct_axes, int_values, require_rank, require_scalar, size_from_values, vector_values
 from opgraph.ir import Element, Shape
 from opgraph.ir.types import MAX_RANK
-from opgraph.ops.formulas.basics import apply, reshape_like, sum_over, where
-from opgraph.ops.formulas.moving import flat, moved_back, sizes_at, typed_like
+from opgraph.ops.formulas.basics import apply, flat, full_like, reshape_like, sizes_at, sum_over, typed_like, where
+from opgraph.ops.formulas.moving import moved_back
 
 __all__ = ["CenterCropPad", "Expand", "Pad", "Tile"]
 
@@ -84,8 +84,8 @@ class Pad(Primitive):
         constant_value: Operand | None = None,
         axes: Operand | None = None,
     ) -> Shape:
-        if self.mode == "constant" and constant_value and constant_value.has_rank:
-            ctx.require(constant_value.size == 1, "constant_value must hold one element")
+        if self.mode == "constant":
+            require_scalar(ctx, constant_value)
         shape, given = list(x.shape), int_values(ctx, axes) if axes else range(x.rank)
         if given is None:
             return tuple(size_from_values(ctx, axes or pads) for _ in shape)
@@ -112,7 +112,7 @@ class Pad(Primitive):
         else:
             dx = typed_like(apply("Pad", dy, -pads, None, axes), x)
             if constant_value is not None:
-                inside = apply("Pad", apply("Expand", g.constant(True), apply("Shape", x)), pads, None, axes)
+                inside = apply("Pad", full_like(x, True, BOOL), pads, None, axes)
                 d_value = reshape_like(apply("ReduceSum", where(typed_like(inside, dy), 0, dy)), constant_value)
         return (dx,) if constant_value is None else (dx, None, d_value)
 

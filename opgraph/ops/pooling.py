@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
@@ -14,8 +15,9 @@ from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.infer.windows import AutoPad, OnnxWindowed, Window, require_real_cells, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import at_full_precision, full_like, recast, where
-from opgraph.ops.formulas.windows import added_at_winners, at_winners, shared_out, signed_power
+from opgraph.ops.formulas.basics import apply, at_full_precision, cut_or_padded_like, recast, sizes_at, where
+from opgraph.ops.formulas.moving import added_back
+from opgraph.ops.formulas.windows import added_in_planes, at_winners, shared_out, signed_power
 
 __all__ = [
     "AveragePool",
@@ -116,7 +118,7 @@ class MaxPoolGrad(_Gradient):
     """The gradient of MaxPool: each dy is added at its window's winner, which is found again from x."""
 
     def expand(self, g: Graph, x: Value, y: Value, dy: Value) -> Value:
-        return added_at_winners(x, self._winners(x), dy)
+        return added_back(dy, x, self._winners(x))
 
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, y: Value, dy: Value) -> Any:
         return None, None, at_winners(ddx, self._winners(x), first_axis=0)
@@ -172,6 +174,12 @@ class MaxPoolWithArgmaxV2(_ArgmaxPool):
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
         return x.dtype, self.argmax_type
 
+    def expand(self, g: Graph, x: Value) -> tuple[Value, Value]:
+        steps = {"strides": self.strides or self.kernel_size, "dilations": self.dilation}
+        pool = MaxPoolND(kernel_shape=self.kernel_size, pads=self.pads * 2, ceil_mode=self.ceil_mode, **steps)
+        y, indices = pool(x, outputs=2)
+        return y, apply("Cast", indices % (sizes_at(x, 2) * sizes_at(x, 3)), to=self.argmax_type)
+
     def grad(self, g: Graph, dy: tuple[Value, None], y: tuple[Value, Value], x: Value) -> Any:
         return recast(self, MaxPoolGradWithArgmaxV2)(x, dy[0], y[1])
 
@@ -185,6 +193,9 @@ class MaxPoolGradWithArgmaxV2(_ArgmaxPool):
     def infer_shape(self, ctx: Context, x: Operand, dy: Operand, argmax: Operand) -> Shape:
         self.pooled(ctx, x, dy, argmax)
         return x.shape
+
+    def expand(self, g: Graph, x: Value, dy: Value, argmax: Value) -> Value:
+        return added_in_planes(x, argmax, dy)
 
     def grad(self, g: Graph, ddx: Value, dx: Value, x: Value, dy: Value, argmax: Value) -> Any:
         return None, at_winners(ddx, argmax, first_axis=2)
@@ -204,16 +215,13 @@ class _OnnxPool(OnnxWindowed):
         return pooled_shape(ctx, self, x, real_cells)
 
     @property
-    def is_dilated(self) -> bool:
-        return max(self.dilations or [1]) > 1
-
-    @property
     def mode_attributes(self) -> dict[str, Any] | None:
         """The attributes that give MaxPool and AvgPool these windows, if there are any."""
         is_valid = self.auto_pad == "VALID" or (
             self.auto_pad == "NOTSET" and not any([*(self.pads or ()), self.ceil_mode])
         )
-        if len(self.kernel_shape) != 2 or self.is_dilated or not (is_valid or self.auto_pad == "SAME_UPPER"):
+        is_dilated = max(self.dilations or [1]) > 1
+        if len(self.kernel_shape) != 2 or is_dilated or not (is_valid or self.auto_pad == "SAME_UPPER"):
             return None
         pad_mode = "valid" if is_valid else "same"
         return {"kernel_size": self.kernel_shape, "strides": self.strides or 1, "pad_mode": pad_mode}
@@ -237,13 +245,13 @@ class MaxPoolND(_OnnxPool):
 
     def grad(self, g: Graph, dy: tuple[Value, ...], y: tuple[Value, ...], x: Value) -> Any:
         if len(y) > 1 and not self.storage_order:
-            return added_at_winners(x, y[1], dy[0])
+            return added_back(dy[0], x, y[1])
         if attributes := self.mode_attributes:
             return MaxPoolGrad(**attributes)(x, y[0], dy[0])
         if pool := self._with_argmax():
             return pool.grad(g, (dy[0], None), pool(x), x)
         _, indices = recast(self, MaxPoolND, storage_order=False)(x, outputs=2)
-        return added_at_winners(x, indices, dy[0])
+        return added_back(dy[0], x, indices)
 
     def _with_argmax(self) -> MaxPoolWithArgmaxV2 | None:
         kernel, pads = self.kernel_shape, self.pads or (0,) * 4
@@ -315,10 +323,17 @@ class LpPool(_OnnxPool):
 
     @at_full_precision
     def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:
-        # A window's sum is its mean times its divisor, which pooling ones gives.
-        mean = recast(self, AveragePool, count_include_pad=not (self.ceil_mode and self.is_dilated))
-        ones = full_like(x, 1)
-        real_share, is_zero = mean(ones), y == 0
-        divisor = recast(self, LpPool, p=1)(ones) / where(real_share > 0, real_share, 1)
-        slope = where(is_zero, 0, dy * divisor / where(is_zero, 1, y) ** (self.p - 1))
-        return signed_power(x, self.p - 1) * mean.grad(g, slope, y, x)
+        is_zero = y == 0
+        slope = where(is_zero, 0, dy / where(is_zero, 1, y) ** (self.p - 1))
+        return signed_power(x, self.p - 1) * self._added_to_windows(slope, x)
+
+    def _added_to_windows(self, dy: Value, x: Value) -> Any:
+        """The gradient of each window's sum, which is its mean times its cells as long as no window overhangs."""
+        mean = recast(self, AveragePool, count_include_pad=True, ceil_mode=False)
+        rank, dy = len(self.kernel_shape), dy * math.prod(self.kernel_shape)
+        if not (self.ceil_mode and self.auto_pad == "NOTSET"):
+            return mean.grad(x.graph, dy, dy, x)
+        overhang = [stride - 1 for stride in self.per_axis("strides", rank, 1)]
+        longer = apply("Pad", x, [0] * (rank + 4) + overhang)
+        dy = cut_or_padded_like(dy, mean(longer))
+        return cut_or_padded_like(mean.grad(x.graph, dy, dy, longer), x)

@@ -9,10 +9,19 @@ from opgraph.builder import Graph, Value
 from opgraph.dims import Size
 from opgraph.dtypes import FLOAT32, FLOATS, INT32, SIGNED, UINT8, UNSIGNED, DType, describe
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
-from opgraph.infer.rules import replace_axis, require_broadcasts_to, require_shape
+from opgraph.infer.rules import replace_axis, require_broadcasts_to, require_scalar, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.convolution import Convolution
-from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, full_like, known, reshape_like, sum_over
+from opgraph.ops.formulas.basics import (
+    apply,
+    at_full_precision,
+    cast_like,
+    full_like,
+    known,
+    reshape_like,
+    sizes_at,
+    sum_over,
+)
 from opgraph.ops.formulas.moving import gathered_back
 from opgraph.ops.formulas.pullback import pullback
 from opgraph.ops.linalg import product_shape
@@ -32,12 +41,6 @@ _CODES = (*SIGNED[:2], *UNSIGNED[:2])
 _Y_ZERO_POINT = 7  # its place among the inputs of QLinearMatMul and QLinearConv
 
 
-def _require_single(ctx: Context, *parameters: Operand | None) -> None:
-    for parameter in parameters:
-        if parameter is not None and parameter.has_rank:
-            ctx.require(parameter.size == 1, f"{parameter.name} must hold one element")
-
-
 def _require_one_or_each(ctx: Context, count: Size, *parameters: Operand | None) -> None:
     for parameter in parameters:
         require_broadcasts_to(ctx, parameter, (count,))
@@ -55,7 +58,7 @@ class Scaling(Primitive):
         if not scale.has_rank:
             return x.shape
         if scale.rank <= 1 and ctx.known(scale.size == 1):
-            _require_single(ctx, zero_point)
+            require_scalar(ctx, zero_point)
             return x.shape
         axis = ctx.axis(self.axis, x)
         if self.block_size:
@@ -110,7 +113,7 @@ class DequantizeLinear(Scaling):
             return [None, reshape_like(apply("ReduceSum", terms), scale)]
         axis = self.axis if self.axis < 0 else self.axis - len(x.shape)
         if self.block_size:
-            blocks = apply("Range", 0, apply("Gather", apply("Shape", x), axis), 1) / self.block_size
+            blocks = apply("Range", 0, sizes_at(x, axis), 1) / self.block_size
             return [None, gathered_back(terms, scale, blocks, axis)]
         return [None, sum_over(terms, [other for other in range(-len(x.shape), 0) if other != axis], keepdims=False)]
 
@@ -188,7 +191,7 @@ class QLinearMatMul(Primitive):
         y_scale: Operand,
         y_zero_point: Operand,
     ) -> Shape:
-        _require_single(ctx, y_scale, y_zero_point)
+        require_scalar(ctx, y_scale, y_zero_point)
         shape = product_shape(ctx, a, b)
         _require_per_line(ctx, a, -1, a_scale, a_zero_point)
         _require_per_line(ctx, b, -2, b_scale, b_zero_point)
@@ -213,7 +216,7 @@ class ConvInteger(Convolution):
         w_zero_point: Operand | None = None,
     ) -> Shape:
         shape = self.convolved_shape(ctx, x, w, None)
-        _require_single(ctx, x_zero_point)
+        require_scalar(ctx, x_zero_point)
         _require_one_or_each(ctx, shape[1], w_zero_point)
         return shape
 
@@ -245,7 +248,7 @@ class QLinearConv(Convolution):
         bias: Operand | None = None,
     ) -> Shape:
         shape = self.convolved_shape(ctx, x, w, bias)
-        _require_single(ctx, x_scale, x_zero_point, y_scale, y_zero_point)
+        require_scalar(ctx, x_scale, x_zero_point, y_scale, y_zero_point)
         _require_one_or_each(ctx, shape[1], w_scale, w_zero_point)
         return shape
 

@@ -23,9 +23,20 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, full_like, recast, reshape_like, where
-from opgraph.ops.formulas.interpolation import Reading, Taps, as_float, near, reshaped
-from opgraph.ops.formulas.moving import added_at, flat
+from opgraph.ops.formulas.basics import (
+    apply,
+    at_full_precision,
+    cast_like,
+    flat,
+    full_like,
+    recast,
+    reshape_like,
+    reshaped,
+    size_as_float,
+    where,
+)
+from opgraph.ops.formulas.interpolation import Reading, Taps, near
+from opgraph.ops.formulas.moving import added_at
 
 __all__ = ["AffineGrid", "GridSample", "MaxRoiPool", "MaxRoiPoolArgmax", "RoiAlign", "RoiAlignGrad"]
 
@@ -70,7 +81,7 @@ class GridSample(Primitive):
 
     def _taps(self, coordinate: Value, cells: Size) -> Taps:
         """With slopes for the coordinate."""
-        length = as_float(cells, coordinate)
+        length = size_as_float(cells, coordinate)
         last = length - 1
         position = (coordinate + 1) / 2 * last if self.align_corners else ((coordinate + 1) * length - 1) / 2
         taps: Taps = getattr(Taps, self.mode)(position if self.padding_mode == "reflection" else near(position, cells))

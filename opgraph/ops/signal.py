@@ -13,8 +13,18 @@ from opgraph.dtypes import FLOAT32, FLOATS, INDICES, INT64, NUMBERS, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match, replace_axis, require_rank, scalar_value, size_from_values
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, sum_over, zero_gradient
-from opgraph.ops.formulas.moving import flat, gathered_back, sizes_at, typed_like
+from opgraph.ops.formulas.basics import (
+    apply,
+    at_full_precision,
+    cut_or_padded_like,
+    flat,
+    size_as_float,
+    sizes_at,
+    sum_over,
+    typed_like,
+    zero_gradient,
+)
+from opgraph.ops.formulas.moving import gathered_back
 
 __all__ = ["DFT", "STFT", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"]
 
@@ -61,12 +71,11 @@ class DFT(Primitive):
         length = sizes_at(y if self.inverse else x, axes) if dft_length is None else flat(_scalar(dft_length))
         back = apply("DFT", dy, _scalar(length), axis, inverse=not self.inverse)
         if self.inverse and self.onesided:  # a bin stands for its mirror image too, unless it is its own
-            paired = apply("Slice", back, [1], (length + 1) / 2, axes)
-            back = _fitted(apply("Slice", back, [0], length / 2 + 1, axes), x) + _fitted(
-                apply("Pad", paired, [1, 0], None, axes), x
-            )
-        scale = _as_float(length, dy)
-        return _fitted(back / scale if self.inverse else back * scale, x)
+            paired = apply("Pad", apply("Slice", back, [1], (length + 1) / 2, axes), [1, 0], None, axes)
+            bins = apply("Slice", back, [0], length / 2 + 1, axes)
+            back = cut_or_padded_like(bins, x) + cut_or_padded_like(paired, x)
+        scale = size_as_float(length, dy)
+        return cut_or_padded_like(back / scale if self.inverse else back * scale, x)  # for a real x, the real part
 
 
 @register_op("STFT")
@@ -115,11 +124,12 @@ class STFT(Primitive):
         if window is not None:
             length = apply("Size", window)
         else:
-            length = apply("Gather", apply("Shape", signal), 1) if frame_length is None else _scalar(frame_length)
-        starts = apply("Range", 0, apply("Gather", apply("Shape", y), 1), 1) * _scalar(frame_step)
+            length = sizes_at(signal, 1) if frame_length is None else _scalar(frame_length)
+        starts = apply("Range", 0, sizes_at(y, 1), 1) * _scalar(frame_step)
         places = apply("Unsqueeze", starts, [1]) + apply("Range", 0, length, 1)
         frames = apply("Gather", samples, places, axis=1)
-        d_frames, d_window = _fitted(apply("DFT", dy, length, inverse=True) * _as_float(length, dy), frames), None
+        back = apply("DFT", dy, length, inverse=True) * size_as_float(length, dy)
+        d_frames, d_window = cut_or_padded_like(back, frames), None
         if window is not None:
             d_window = sum_over(d_frames * frames, [0, 1, 3], keepdims=False)
             d_frames *= apply("Unsqueeze", window, [1])
@@ -217,17 +227,6 @@ class MelWeightMatrix(_Table):
 
 def _scalar(x: Value) -> Value:
     return apply("Cast", apply("Gather", flat(x), 0), to=INT64)
-
-
-def _as_float(length: Value, like: Value) -> Value:
-    """By counting, since a Cast would list the assumption that the length fits exactly."""
-    return apply("ReduceSum", apply("Expand", like.graph.constant(1, like.dtype), flat(length)))
-
-
-def _fitted(x: Value, like: Value) -> Value:
-    """x cut, or padded with zeros, at the end of each axis. So for a real `like`, it is the real part."""
-    growth = apply("Shape", like) - apply("Shape", x)
-    return typed_like(apply("Pad", x, apply("Concat", growth * 0, growth, axis=0)), like)
 
 
 def _require_parts(ctx: Context, x: Operand) -> None:

@@ -6,11 +6,7 @@ from opgraph import dims
 from opgraph.dims import Size
 from opgraph.dtypes import FLOATS, INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
-from opgraph.infer.rules import (
-    require_rank,
-    require_shape,
-    scalar_value,
-)
+from opgraph.infer.rules import require_rank, require_scalar, require_shape, scalar_value
 from opgraph.ir import Shape
 
 __all__ = ["NonMaxSuppression"]
@@ -46,9 +42,7 @@ class NonMaxSuppression(Primitive):
         iou_threshold: Operand | None = None,
         score_threshold: Operand | None = None,
     ) -> Shape:
-        for threshold in (iou_threshold, score_threshold):
-            if threshold and threshold.has_rank:
-                ctx.require(threshold.size == 1, f"{threshold.name} must hold one element")
+        require_scalar(ctx, iou_threshold, score_threshold)
         limit = scalar_value(ctx, max_output_boxes_per_class) if max_output_boxes_per_class else 0
         if not scores.has_rank:
             return (ctx.fresh_size(), 3)

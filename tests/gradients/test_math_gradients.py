@@ -4,6 +4,7 @@ from math import inf, nan
 
 import numpy as np
 import pytest
+from one_node import assert_exact_and_demands_nothing_new, build, case, each, for_cases
 
 import opgraph as og
 from opgraph.dtypes import FLOATS
@@ -11,26 +12,6 @@ from opgraph.testing.gradients import gradient_fault
 
 X, VECTOR, SCALAR = "[A, B, C]", "[B]", "[]"
 USUAL, SMALL = {"A": 2, "B": 4, "C": 3}, [{"A": 1, "B": 1, "C": 1}, {"A": 0, "B": 2, "C": 3}, {"A": 2, "B": 2, "C": 0}]
-DRAWS = {
-    "": lambda random, shape: random.normal(size=shape) * 2,
-    "positive": lambda random, shape: random.uniform(1.1, 2, shape),
-    "unit": lambda random, shape: random.uniform(-0.9, 0.9, shape),
-    "ratio": lambda random, shape: random.uniform(0.2, 0.6, shape),
-    "holes": lambda random, shape: random.normal(size=shape) * (random.random(shape) < 0.6),
-    "bool": lambda random, shape: random.random(shape) < 0.6,
-    "int64": lambda random, shape: random.integers(0, 2, shape),
-    "labels": lambda random, shape: random.integers(-1, 3, shape),
-}
-DTYPES = {"bool": "bool", "int64": "int64", "labels": "int32"}
-
-
-def case(op, *inputs, **attributes):
-    """An input is a shape, after a name from DRAWS; or a constant; or None."""
-    return pytest.param(op, inputs, attributes, id=f"{op}{list(inputs)}{attributes or ''}".replace("'", ""))
-
-
-def each(names, *inputs, **attributes):
-    return [case(op, *inputs, **attributes) for op in names.split()]
 
 
 REDUCTIONS = "ReduceMean ReduceProd ReduceMin ReduceMax ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp"
@@ -125,27 +106,6 @@ CASES = [
     case("LinearAttention", *HEADS, None, None, "unit[A, C, 1]", update_rule="delta", scale=0.5, **COUNTS),
     case("LinearAttention", *HEADS, None, "unit[A, C, 4]", update_rule="gated", **COUNTS),
 ]
-every_case = pytest.mark.parametrize(("op", "inputs", "attributes"), CASES)
-
-
-def build(op, inputs, attributes, sizes=USUAL, dtype="float32", form="constants"):
-    g, feeds, operands, random = og.Graph(), {}, [], np.random.default_rng(0)
-    for index, x in enumerate(inputs):
-        name = f"x{index}"
-        if isinstance(x, str):
-            kind, listed = x.rstrip("]").split("[")
-            shape = [size if size in sizes else int(size) for size in listed.split(", ") if size]
-            drawn = np.asarray(DRAWS[kind](random, [sizes.get(size, size) for size in shape]))
-            operands.append(g.input(name, DTYPES.get(kind, dtype), None if form == "unknown rank" else shape))
-            feeds[name] = drawn.astype(operands[-1].dtype)
-        elif form == "fed" and isinstance(x, list | int):
-            feeds[name] = np.asarray(x)
-            operands.append(g.input(name, feeds[name].dtype, feeds[name].shape))
-        else:
-            operands.append(x)
-    results = g.apply(op, *operands, **attributes)
-    g.output(*(results if isinstance(results, tuple) else [results]))
-    return g, feeds
 
 
 def floats(values):
@@ -159,46 +119,44 @@ def derived(g):
     return og.grad(g, of=total, wrt=floats(g.inputs))
 
 
-@every_case
+@for_cases(CASES)
 def test_a_gradient_matches_finite_differences_and_has_exact_sizes(op, inputs, attributes):
-    g, feeds = build(op, inputs, attributes)
+    g, feeds = build(op, inputs, attributes, USUAL)
     assert gradient_fault(g, feeds, probes=8) is None
     back = derived(g)
-    for name in floats(g.inputs):
-        assert back.outputs[f"grad_{name}"].type == g.inputs[name].type
-    assert {str(r.condition) for r in back.requirements} == {str(r.condition) for r in g.requirements}
-    assert not back.assumptions
+    assert_exact_and_demands_nothing_new(g, back, floats(g.inputs))
     assert len(back.draft.knowledge.unknowns) == len(g.draft.knowledge.unknowns)
 
 
 @pytest.mark.slow
-@every_case
+@for_cases(CASES)
 def test_at_sizes_0_and_1(op, inputs, attributes):
     for sizes in SMALL:
         assert gradient_fault(*build(op, inputs, attributes, sizes), probes=4) is None, sizes
 
 
 @pytest.mark.slow
-@every_case
+@for_cases(CASES)
 def test_with_less_known(op, inputs, attributes):
-    forms = ["unknown rank"] * (op not in ("Attention", "RotaryEmbedding"))  # the rank says how heads are laid out
-    for form in forms + ["fed"] * any(isinstance(x, list | int) for x in inputs):
-        assert gradient_fault(*build(op, inputs, attributes, form=form), probes=4) is None, form
+    if op not in ("Attention", "RotaryEmbedding"):  # the rank says how heads are laid out
+        assert gradient_fault(*build(op, inputs, attributes, USUAL, ranks=False), probes=4) is None
+    if any(isinstance(x, list | int) for x in inputs):
+        assert gradient_fault(*build(op, inputs, attributes, USUAL, constants=False), probes=4) is None
 
 
 @pytest.mark.slow
-@every_case
+@for_cases(CASES)
 def test_a_gradient_has_a_gradient(op, inputs, attributes):
-    g, feeds = build(op, inputs, attributes)
+    g, feeds = build(op, inputs, attributes, USUAL)
     assert gradient_fault(derived(g), feeds, probes=8) is None
 
 
 @pytest.mark.slow
-@every_case
+@for_cases(CASES)
 def test_halves_give_what_float64_does(op, inputs, attributes):
     for dtype, tolerance in (("float16", 0.02), ("bfloat16", 0.15)):
-        g, feeds = build(op, inputs, attributes, dtype=dtype)
-        wide, _ = build(op, inputs, attributes, dtype="float64")
+        g, feeds = build(op, inputs, attributes, USUAL, dtype)
+        wide, _ = build(op, inputs, attributes, USUAL, "float64")
         names, first = floats(g.inputs), next(iter(floats(g.outputs)))
         wide_feeds = {name: x.astype(wide.inputs[name].dtype) for name, x in feeds.items()}
         got = og.compile(og.grad(g, first, names), tuned=False).run(feeds)

@@ -10,8 +10,8 @@ import attrs
 import numpy as np
 
 from opgraph.builder import Graph, Value
-from opgraph.dims import Truth
-from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS
+from opgraph.dims import Size, Truth
+from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from opgraph.infer import Primitive
 from opgraph.ir.types import same_shape
 
@@ -41,12 +41,35 @@ def constant_of(x: Value | None) -> np.ndarray[Any, Any] | None:
     return None if x is None else x.tensor.data
 
 
-def full_like(x: Value, number: float) -> Value:
-    return apply("Expand", x.graph.constant(number, x.dtype), apply("Shape", x))
+def sizes_at(x: Value, axes: int | list[int] | Value) -> Value:
+    return apply("Gather", apply("Shape", x), axes)
+
+
+def full_like(x: Value, number: float, dtype: DType | None = None) -> Value:
+    return apply("Expand", x.graph.constant(number, x.dtype if dtype is None else dtype), apply("Shape", x))
+
+
+def flat(x: Value) -> Value:
+    return apply("Reshape", x, [-1])
+
+
+def reshaped(x: Value, *sizes: Size) -> Value:
+    return apply("Reshape", x, sizes, allowzero=True)
 
 
 def reshape_like(x: Value, like: Value) -> Value:
     return apply("Reshape", x, apply("Shape", like), allowzero=True)
+
+
+def typed_like(x: Value, like: Value) -> Value:
+    """x has the shape of `like` in every run. This gives it the same formulas too."""
+    return x if x.type == like.type and x.type.shape is not None else reshape_like(x, like)
+
+
+def cut_or_padded_like(x: Value, like: Value) -> Value:
+    """x cut, or padded with zeros, at the end of each axis."""
+    growth = apply("Shape", like) - apply("Shape", x)
+    return typed_like(apply("Pad", x, apply("Concat", growth * 0, growth, axis=0)), like)
 
 
 def where(condition: Value, x: Value | float, otherwise: Value | float = 0) -> Value:
@@ -111,9 +134,10 @@ def attains(x: Value, extremum: Value) -> Value:
     return (x == extremum) | apply("IsNaN", x)
 
 
-def size_as_float(size: Value, like: Value) -> Value:
+def size_as_float(size: Value | Size, like: Value) -> Value:
     """ReduceL1 hides the formula, of which a Cast would otherwise assume that the float holds it exactly."""
-    return cast_like(apply("ReduceL1", size, keepdims=False), like)
+    held = size if isinstance(size, Value) else like.graph.constant([size])
+    return cast_like(apply("ReduceL1", held, keepdims=False), like)
 
 
 def count_per(x: Value, reduced: Value) -> Value:
@@ -126,3 +150,8 @@ def axes_from(x: Value, first: int) -> Sequence[int] | Value:
     if first < 0 or x.type.shape is not None:
         return list(range(first, 0 if first < 0 else len(x.shape)))
     return apply("Range", first, apply("Size", apply("Shape", x)), 1)
+
+
+def all_but_channels(x: Value) -> Sequence[int] | Value:
+    spatial = axes_from(x, 2)
+    return apply("Concat", [0], spatial, axis=0) if isinstance(spatial, Value) else [0, *spatial]

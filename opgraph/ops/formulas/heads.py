@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraph.builder import Value
-from opgraph.ops.formulas.basics import apply, known, reshape_like
+from opgraph.ops.formulas.basics import apply, known, reshape_like, reshaped
 
 
 def split_heads(x: Value, heads: int | None) -> Value:
@@ -12,8 +12,7 @@ def split_heads(x: Value, heads: int | None) -> Value:
         return x
     assert heads
     batch, length, hidden = x.shape
-    parted = apply("Reshape", x, [batch, length, heads, hidden // heads], allowzero=True)
-    return apply("Transpose", parted, perm=(0, 2, 1, 3))
+    return apply("Transpose", reshaped(x, batch, length, heads, hidden // heads), perm=(0, 2, 1, 3))
 
 
 def join_heads(x: Value, like: Value) -> Value:
@@ -26,4 +25,4 @@ def stack_heads(x: Value, keys: Value) -> Value:
     (batch, heads, length, size), shared = x.shape, keys.shape[1]
     if known(x, heads == shared):
         return x
-    return apply("Reshape", x, [batch, shared, heads // shared * length, size], allowzero=True)
+    return reshaped(x, batch, shared, heads // shared * length, size)

@@ -12,20 +12,12 @@ from opgraph import dims
 from opgraph.builder import Value
 from opgraph.dims import Size
 from opgraph.dtypes import INT64
-from opgraph.ops.formulas.basics import apply, cast_like, full_like, size_as_float, sum_over, where
-
-
-def reshaped(x: Value, *sizes: Size) -> Value:
-    return apply("Reshape", x, sizes, allowzero=True)
-
-
-def as_float(size: Size, like: Value) -> Value:
-    return size_as_float(like.graph.constant([size]), like)
+from opgraph.ops.formulas.basics import apply, cast_like, full_like, reshaped, size_as_float, sum_over, where
 
 
 def near(position: Value, length: Size) -> Value:
     """Nothing changes farther out than this, and an infinity would spoil the weights."""
-    return apply("Clip", position, -2, as_float(length + 1, position))
+    return apply("Clip", position, -2, size_as_float(length + 1, position))
 
 
 @attrs.frozen
@@ -78,7 +70,7 @@ class Reading:
         index, insides = apply("Unsqueeze", images, self._tap_axes), []
         for axis, length in enumerate(lengths):
             cells = self._spread(taps[axis].cells, axis)
-            insides.append((cells >= 0) & (cells < as_float(length, cells)))
+            insides.append((cells >= 0) & (cells < size_as_float(length, cells)))
             index = index * length + apply("Cast", where(insides[-1], cells), to=INT64)
         self._index = where(functools.reduce(operator.and_, insides), index, x.graph.constant(self._count))
         self._cells = apply("Gather", self._rows, self._index)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from opgraph.builder import Value
-from opgraph.ops.formulas.basics import apply, axes_from, count_per, reshape_like, sum_over
+from opgraph.ops.formulas.basics import all_but_channels, apply, count_per, reshape_like, sum_over
 
 Axes: TypeAlias = Sequence[int] | Value
 
@@ -34,11 +34,6 @@ class Standardized:
 
     def back_from_variance(self, dvariance: Value) -> Value:
         return self._centered * self.back_from_mean(2 * dvariance)
-
-
-def all_but_channels(x: Value) -> Axes:
-    spatial = axes_from(x, 2)
-    return apply("Concat", [0], spatial, axis=0) if isinstance(spatial, Value) else [0, *spatial]
 
 
 def by_channel(vector: Value, x: Value) -> Value:

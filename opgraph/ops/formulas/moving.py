@@ -4,20 +4,7 @@ from __future__ import annotations
 
 from opgraph.builder import Value
 from opgraph.infer import Primitive
-from opgraph.ops.formulas.basics import apply, full_like, reshape_like
-
-
-def flat(x: Value) -> Value:
-    return apply("Reshape", x, [-1])
-
-
-def sizes_at(x: Value, axes: list[int] | Value) -> Value:
-    return apply("Gather", apply("Shape", x), axes)
-
-
-def typed_like(x: Value, like: Value) -> Value:
-    """x has the shape of `like` in every run. This gives it the same formulas too."""
-    return x if x.type == like.type and x.type.shape is not None else reshape_like(x, like)
+from opgraph.ops.formulas.basics import apply, flat, full_like, reshape_like
 
 
 def numbered(x: Value) -> Value:
@@ -30,13 +17,17 @@ def added_at(zeros: Value, places: Value, dy: Value) -> Value:
     return apply("ScatterElements", zeros, flat(places), flat(dy), reduction="add")
 
 
+def added_back(dy: Value, x: Value, sources: Value) -> Value:
+    """Zeros shaped like x, plus each dy at its source, which counts through the whole of x."""
+    return reshape_like(added_at(flat(full_like(x, 0)), sources, dy), x)
+
+
 def moved_back(op: Primitive, dy: Value, x: Value, *others: Value | None) -> Value:
     """The gradient of any operator whose output holds only elements of x, whatever its rank and its other operands.
 
     Run on the elements' numbers, the operator itself tells where each came from.
     """
-    sources = x.graph.apply(op, numbered(x), *others)
-    return reshape_like(added_at(flat(full_like(x, 0)), sources, dy), x)
+    return added_back(dy, x, x.graph.apply(op, numbered(x), *others))
 
 
 def gathered_back(dy: Value, x: Value, indices: Value, axis: int) -> Value:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opgraph.builder import Graph, Value
-from opgraph.ops.formulas.basics import apply, cast_like, where
+from opgraph.ops.formulas.basics import apply, cast_like, sizes_at, where
 from opgraph.ops.formulas.control import Stack, scan
-from opgraph.ops.formulas.moving import sizes_at
 
 if TYPE_CHECKING:
     from opgraph.ops.recurrent import Activation, Recurrent
@@ -30,7 +29,7 @@ def layer(
 ) -> list[Value]:
     """All the outputs of the layer, the optional ones too."""
     x, directions_axis = apply("Transpose", x, perm=[1, 0, 2]) if op.layout else x, int(op.layout)
-    steps = apply("Gather", apply("Shape", x), 0)
+    steps = sizes_at(x, 0)
     limits = steps if lengths is None else apply("Unsqueeze", cast_like(lengths, steps), [1])
     live = apply("Reshape", apply("Range", 0, steps, 1), [-1, 1, 1]) < limits
     zeros = apply("Expand", g.constant(0, x.dtype), [sizes_at(x, [1]), sizes_at(r, [2])])

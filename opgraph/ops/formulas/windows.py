@@ -8,11 +8,9 @@ from typing import Any
 from opgraph import dims
 from opgraph.builder import Value
 from opgraph.dims import Size
-from opgraph.dtypes import accumulator
+from opgraph.dtypes import FLOATS, INT64, accumulator
 from opgraph.infer.windows import Window
-from opgraph.ops.formulas.basics import apply, cast_like, full_like, reshape_like, sum_over
-from opgraph.ops.formulas.interpolation import reshaped
-from opgraph.ops.formulas.moving import added_at, flat
+from opgraph.ops.formulas.basics import apply, cast_like, full_like, reshape_like, reshaped, sizes_at, sum_over, where
 
 
 def at_winners(x: Value, positions: Value, first_axis: int) -> Value:
@@ -21,9 +19,14 @@ def at_winners(x: Value, positions: Value, first_axis: int) -> Value:
     return reshape_like(apply("GatherElements", *rows, axis=1), positions)
 
 
-def added_at_winners(x: Value, indices: Value, dy: Value) -> Value:
-    """Zeros shaped like x, plus each dy at its index into the whole."""
-    return reshape_like(added_at(flat(full_like(x, 0)), indices, dy), x)
+def added_in_planes(x: Value, positions: Value, dy: Value) -> Value:
+    """Zeros shaped like x, plus each dy at its position in its plane. Halves are summed in float32."""
+    dtype = accumulator(x.dtype) if x.dtype in FLOATS else x.dtype
+    planes, places, terms = (apply("Flatten", value, axis=2) for value in (x, positions, dy))
+    places = apply("Cast", places, to=INT64)
+    places = where(places < 0, sizes_at(planes, 1), places)  # an error, where Scatter would count from the end
+    zeros, terms = full_like(planes, 0, dtype), apply("Cast", terms, to=dtype)
+    return reshape_like(cast_like(apply("ScatterElements", zeros, places, terms, axis=1, reduction="add"), x), x)
 
 
 def signed_power(x: Value, exponent: int) -> Value:
