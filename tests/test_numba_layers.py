@@ -103,7 +103,7 @@ def test_convolutions_with_the_channels_first_and_their_gradients(rng):
         attributes, spatial = window(rng, rng.choice([1, 2, 2]))
         (inside, outside), transposed = rng.choices(SIZES, k=2), rng.random() < 0.5
         x = normal(rng, rng.choice([1, 2, 6]), inside, *spatial, nan=0.3)
-        w = normal(rng, *((inside, outside) if transposed else (outside, inside)), *attributes["kernel_shape"])
+        w = normal(rng, *((inside, outside) if transposed else (outside, inside)), *attributes["kernel_shape"], nan=0.2)
         if transposed and rng.random() < 0.5:
             attributes["output_padding"] = [rng.randrange(stride + 1) for stride in attributes["strides"]]
         op = (ops.ConvTranspose if transposed else ops.Conv)(**attributes)

@@ -49,9 +49,8 @@ class Windowed(Product):
         rows: Window,
         columns: Window,
         residual: TensorInfo | None = None,
-        backwards: bool = False,
     ) -> list[Task]:
-        """The operands are x, the packed weights and y. Going `backwards`, the first weights meet the last taps."""
+        """The operands are x, the packed weights and y."""
         (x, packed, y), groups = operands, self.op.group
         images, channels = x.shape[0], x.shape[-1]
         tasks, x, height, pitch = self.padded(x, images, channels, rows, columns)
@@ -61,11 +60,10 @@ class Windowed(Product):
         taps = [(rows.kernel, rows.dilation * pitch), (columns.kernel, columns.dilation * channels)]
         length, filters = channels // groups, y.shape[-1] // groups
         batches = np.arange(groups)[:, None] * [length, panel_count(filters), filters]
-        while not backwards and taps and (taps[-1][1] == length or taps[-1][0] == 1):
+        while taps and (taps[-1][1] == length or taps[-1][0] == 1):
             length *= taps.pop()[0]  # taps that lie side by side make one segment
-        segments = grid(*taps)[::-1].copy() if backwards else grid(*taps)
-        layout: dict[str, Any] = {"batches": batches, "segments": segments, "pitch": y.shape[-1], "residual": residual}
-        return [*tasks, self.product((x, packed, y), with_spares(pixels), length, filters, **layout)]
+        layout: dict[str, Any] = {"batches": batches, "segments": grid(*taps), "pitch": y.shape[-1]}
+        return [*tasks, self.product((x, packed, y), with_spares(pixels), length, filters, residual=residual, **layout)]
 
 
 @numba_kernel("_Conv")

@@ -19,6 +19,7 @@ from opgraph.infer.windows import Window
 from opgraph.ops.tuned import to_channels_first, to_channels_last
 
 _MOST_PATCHES = 1 << 25  # floats of workspace; the array kernel works in tiles
+_CACHED_PATCHES = 1 << 18  # floats that stay in the caches between being made and being added
 _SHORTEST_SUM = 512  # pixels in a partial sum of a filter's gradient
 
 
@@ -45,31 +46,31 @@ class _ChannelsFirst(Windowed):
         self, image: TensorInfo, w: TensorInfo, bias: TensorInfo | None, cells: TensorInfo, windows: Sequence[Window]
     ) -> None:
         """Convolve the image into the cells."""
-        self._slide(image, self._moved(w, (*range(2, len(w.shape)), 1, 0)), bias, cells, two_axes(windows))
+        (rows, columns), filters = two_axes(windows), w.shape[0]
+        packed = self._packed(self._moved(w, (*range(2, len(w.shape)), 1, 0)), w.size // filters, filters, bias)
+        x, result = self._channels_last(image), self._result(cells)
+        self._tasks += self.convolve((x, packed, result), rows, columns)
+        self._channels_first(result, cells)
 
     def spread(
         self, cells: TensorInfo, w: TensorInfo, bias: TensorInfo | None, image: TensorInfo, windows: Sequence[Window]
     ) -> None:
-        """Add a scaled copy of w to the image for each cell."""
-        axes, kernel = two_axes(windows), range(2, len(w.shape))
-        if all(a.stride == 1 and 0 <= a.before < a.span for a in axes):  # the same as convolving with w turned around
-            befores = [a.span - 1 - a.before for a in axes]
-            turned = [
-                Window(a.count, a.kernel, 1, a.dilation, before, a.length + a.before - a.count, a.length)
-                for a, before in zip(axes, befores)
-            ]
-            self._slide(cells, self._moved(w, (*kernel, 0, 1)), bias, image, turned, backwards=True)
-            return
-        depth, width, pixels = w.shape[0], w.size // w.shape[0], cells.size // w.shape[0]
+        """Add a scaled copy of w to the image for each cell: a product makes those patches, a few images at a time."""
+        (rows, columns), (count, depth), width = two_axes(windows), cells.shape[:2], w.size // w.shape[0]
+        pixels = rows.count * columns.count
         if pixels * width > _MOST_PATCHES:
-            raise Decline("the patches would take too much memory")
-        operands = self._channels_last(cells), self._packed(self._moved(w, (0, *kernel, 1)), depth, width)
-        patches, result = self.scratch(FLOAT32, pixels * width), self._result(image)
-        arguments = (patches, bias or patches, result, *map(window_words, axes), image.shape[1], bias is not None)
-        self._tasks += [
-            self.product((*operands, patches), row_starts(pixels, depth), depth, width),
-            Task("channels_last:add_patches", image.shape[0] * axes[0].length, patches.size, arguments),
-        ]
+            raise Decline("one image's patches would take too much memory")
+        packed = self._packed(self._moved(w, (0, *range(2, len(w.shape)), 1)), depth, width)
+        together = min(max(_CACHED_PATCHES // (pixels * width), 1), count)
+        x, patches = self._channels_last(cells), self.scratch(FLOAT32, together * pixels * width)
+        result, layout = self._result(image), (window_words(rows), window_words(columns), image.shape[1])
+        for first in range(0, count, together):
+            images, offsets = min(together, count - first), np.array([first * pixels * depth, 0, 0])
+            arguments = (patches, bias or patches, result, first, *layout, bias is not None)
+            self._tasks += [
+                self.product((x, packed, patches), row_starts(images * pixels, depth), depth, width, batches=offsets),
+                Task("channels_last:add_patches", images * rows.length, images * pixels * width, arguments),
+            ]
         self._channels_first(result, image)
 
     def correlate(self, image: TensorInfo, cells: TensorInfo, w: TensorInfo, windows: Sequence[Window]) -> None:
@@ -91,21 +92,6 @@ class _ChannelsFirst(Windowed):
         )
         add_up = Task("channels_last:average", panel_count(w.size), partial.size, (partial, total, parts, w.size, 1))
         self._tasks += [*tasks, product, add_up, transpose_task(total, w, (1, 0))]
-
-    def _slide(
-        self,
-        x: TensorInfo,
-        w: TensorInfo,
-        bias: TensorInfo | None,
-        y: TensorInfo,
-        axes: Sequence[Window],
-        backwards: bool = False,
-    ) -> None:
-        """w is [*kernel, channels of x, channels of y]."""
-        x, result, filters = self._channels_last(x), self._result(y), y.shape[1]
-        packed = self._packed(w, w.size // filters, filters, bias)
-        self._tasks += self.convolve((x, packed, result), axes[0], axes[1], backwards=backwards)
-        self._channels_first(result, y)
 
     def _packed(self, b: TensorInfo, depth: int, columns: int, bias: TensorInfo | None = None) -> TensorInfo:
         task, packed = self.pack_now(b, depth, columns, bias)

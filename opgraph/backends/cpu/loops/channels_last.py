@@ -146,6 +146,7 @@ def add_patches(
     patches: Ptr,
     bias: Ptr,
     y: Ptr,
+    first_image: int,
     rows: Ptr,
     columns: Ptr,
     channels: int,
@@ -155,7 +156,7 @@ def add_patches(
     patch = rows[_KERNEL] * columns[_KERNEL] * channels
     for unit in range(start, stop):
         image, row = divmod(unit, rows[_LENGTH])
-        line = y + unit * columns[_LENGTH] * channels
+        line = y + (first_image * rows[_LENGTH] + unit) * columns[_LENGTH] * channels
         for c in range(0, channels, WIDE):
             first = load_part(bias, c, channels - c) if has_bias else splat_wide(float32(0))
             for column in range(columns[_LENGTH]):
