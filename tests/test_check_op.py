@@ -572,3 +572,12 @@ def test_the_command_checks_kernels_added_to_a_built_in(command):
     assert command("--op", "TopGap", source=source)[0] == 0
     assert "pick one of Neg, TopGap" in command("--input", MATRIX, source=source)[1]
     assert command(source="")[0] == 1
+
+
+def test_a_model_with_an_unknown_operator_points_to_the_import_flag(tmp_path, capsys):
+    with og.registry.scope():
+        g = og.Graph()
+        g.output(y=declare()()(g.input("x", VECTOR)))
+        og.save(g, tmp_path / "model.onnx")
+    assert main(["run", str(tmp_path / "model.onnx"), "--random"]) == 1
+    assert "add --import MODULE" in capsys.readouterr().err

@@ -62,7 +62,7 @@ def test_the_wheel_runs_the_first_examples_outside_the_checkout(tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "my_op.py").write_text(check + first_operator())
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    for command in (["my_op.py"], ["-m", "opgraph", "check", "my_op.py"]):
+    for command in (["my_op.py"], ["-m", "opgraph", "check", "-v", "my_op.py"]):
         output = subprocess.check_output([sys.executable, *command], cwd=tmp_path / "mine", env=environment, text=True)
         assert " on gpu" in output and "gradient   for x" in output
 
