@@ -38,7 +38,8 @@ else:
         if name == "testing":
             return importlib.import_module("opgraph.testing")
         if name not in ("onnx", "load", "save"):
-            raise AttributeError(f"module 'opgraph' has no attribute {name!r}")
+            hint = "; it is opgraph.testing.check_op" * (name == "check_op")
+            raise AttributeError(f"module 'opgraph' has no attribute {name!r}{hint}")
         module = importlib.import_module("opgraph.onnx")
         return module if name == "onnx" else getattr(module, name)
 

@@ -8,7 +8,7 @@ import pytest
 import opgraph as og
 from opgraph import ops
 from opgraph.dims import Binding
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 
 def graph(function, *types):

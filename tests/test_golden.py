@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.testing.comparing import default_devices, every_kernel
+from opgraph.testing.contenders import default_devices, every_kernel
 
 CASES = list(map(json.loads, (pathlib.Path(__file__).parent / "data" / "operators.jsonl").read_text().splitlines()))
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}

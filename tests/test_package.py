@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "opgraph"
 LAYERS = """errors files dtypes dims ir plugins registry infer pickling builder ops backends

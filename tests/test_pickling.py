@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 X = np.array([1, -2, 3], "float32")
 ROOT = pathlib.Path(__file__).parents[1]

@@ -21,7 +21,7 @@ from opgraph import registry
 from opgraph.backends import gpu
 from opgraph.cli import main
 from opgraph.plugins import Plugins
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 EXAMPLE = pathlib.Path(__file__).parents[1] / "examples" / "opgraph-sparsemax"
 X = np.array([1.0, -2.0])

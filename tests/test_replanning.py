@@ -11,7 +11,7 @@ import pytest
 import opgraph as og
 from opgraph import ops
 from opgraph.executor.planner import Planner
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8
 

@@ -44,6 +44,12 @@ class Graph:
         return {name: self._value(tensor) for name, tensor in self.draft.outputs.items()}
 
     @property
+    def constants(self) -> dict[str, Value]:
+        """Weights, and the other values that are neither fed nor computed."""
+        made = {*self.draft.inputs, *(tensor for node in self.draft.nodes for tensor in node.outputs)}
+        return {name: self._value(tensor) for name, tensor in self.draft.tensors.items() if tensor not in made}
+
+    @property
     def requirements(self) -> list[Requirement]:
         """What the sizes of a run must meet, each with the node that needs it."""
         return self.draft.knowledge.requirements

@@ -11,7 +11,7 @@ from opgraph import registry
 from opgraph.backends.device import find_device
 from opgraph.errors import OpGraphError, SpecError
 from opgraph.infer.primitive import defines
-from opgraph.testing.comparing import default_devices, every_kernel
+from opgraph.testing.contenders import default_devices, every_kernel
 from opgraph.testing.examples import Example, Template
 from opgraph.testing.faults import describe, python_error
 from opgraph.testing.harness import Harness, Kernel, Results

@@ -1,36 +1,19 @@
-"""Which kernels there are to compare, and when two results agree."""
+"""When two results agree."""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from opgraph import dtypes, registry
-from opgraph.backends.device import HostArray, find_device
-from opgraph.backends.formula import FORMULA
+from opgraph import dtypes
+from opgraph.backends.device import HostArray
 from opgraph.dtypes import DType
-from opgraph.infer.primitive import defines
 
 _TOLERANCE = {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2, dtypes.FLOAT32: 2e-5, dtypes.FLOAT64: 1e-7}
-
-
-def default_devices() -> list[str]:
-    """The CPU, and a GPU: the real one if OPGRAPH_TEST_GPU is set, or else the emulated one."""
-    return ["cpu", "gpu" if os.environ.get("OPGRAPH_TEST_GPU") else "gpu-emulated"]
-
-
-def every_kernel(op: str, devices: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """(device, kernel name), with the plainest kernel first."""
-    record = registry.lookup(op)
-    for device in devices:
-        names = [kernel.name for kernel in reversed(record.kernels.get(find_device(device).kind, ()))]
-        for name in dict.fromkeys(names + [FORMULA.name] * defines(record.inferer, "expand")):
-            yield device, name
 
 
 def difference(actual: HostArray, expected: HostArray, noise: float = 0) -> str | None:

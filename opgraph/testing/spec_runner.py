@@ -16,7 +16,7 @@ from opgraph.builder import Graph
 from opgraph.dims import Binding
 from opgraph.errors import InferenceError, KernelError, NoKernelError, OpGraphError, SpecError
 from opgraph.executor import compile
-from opgraph.testing.comparing import default_devices, every_kernel
+from opgraph.testing.contenders import default_devices, every_kernel
 from opgraph.testing.faults import Fault, describe, lacks_toolchain, python_error, without_node, without_origin
 from opgraph.testing.feeds import disturbed, draw_feeds
 from opgraph.testing.harness import Feeds, Harness, Kernel, Results

@@ -38,6 +38,7 @@ def test_adds_outputs_for_inputs_weights_and_intermediates_and_leaves_the_graph_
 
 def test_a_weight_becomes_an_input_with_a_default():
     derived = og.grad(square_sum(), of="y", wrt="w")
+    assert list(square_sum().constants) == ["w"] and "w" not in derived.constants
     assert run(derived, x=[2]) == {"y": [12], "grad_w": 4}
     assert run(derived, x=[2], w=5) == {"y": [20], "grad_w": 4}
 

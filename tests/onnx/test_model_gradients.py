@@ -9,7 +9,7 @@ import pytest
 from scoring import make_inputs
 
 import opgraph as og
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 from opgraph.testing.gradients import gradient_fault
 
 MODELS = Path(__file__).parents[1] / "data" / "models"
@@ -23,6 +23,7 @@ def loaded(name):
     g = og.load(model)
     # A scalar is no weight: it may be an exponent, or a stand-in for -inf. Nor are the few scales of a Resize.
     weights = [w.name for w in model.graph.initializer if w.data_type == onnx.TensorProto.FLOAT and np.prod(w.dims) > 4]
+    assert set(weights) <= g.constants.keys()
     floats = [name for name, x in g.inputs.items() if x.dtype == np.float32]
     feeds = [make_inputs(model, spec, binding) for binding in spec["bindings"]]
     return g, floats + weights, sorted(feeds, key=lambda given: sum(x.size for x in given.values()))

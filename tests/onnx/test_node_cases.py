@@ -4,7 +4,7 @@ import pytest
 from node_cases import arrays, assert_agrees, our_cases, refused_cases, sampled, why_different
 
 import opgraph as og
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 
 @pytest.mark.parametrize("device", default_devices())

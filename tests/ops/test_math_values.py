@@ -8,7 +8,7 @@ import pytest
 
 import opgraph as og
 from opgraph import dtypes, ops
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 
 
 @pytest.fixture(params=default_devices())

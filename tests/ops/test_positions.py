@@ -5,7 +5,7 @@ import pytest
 
 import opgraph as og
 from opgraph import ops
-from opgraph.testing.comparing import default_devices, every_kernel
+from opgraph.testing.contenders import default_devices, every_kernel
 
 
 @pytest.mark.parametrize("position", [-1, 6])

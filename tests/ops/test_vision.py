@@ -11,7 +11,7 @@ from random_problems import Draw, named
 import opgraph as og
 from opgraph import ops
 from opgraph.backends.array import tiling
-from opgraph.testing.comparing import default_devices
+from opgraph.testing.contenders import default_devices
 from opgraph.testing.emulator import count_transfers
 
 ROUNDS = 40

@@ -20,8 +20,8 @@ def capturing(graph: Graph, constants: Iterable[Tensor]) -> Graph:
     named, view = list(constants), Graph()
     view.draft = copy.copy(graph.draft)
     view.draft.nodes = []
-    computed = _computed(graph)
-    reached = dict.fromkeys(tensor for tensor in named if tensor.data is not None and tensor not in computed)
+    own = _constants(graph)
+    reached = dict.fromkeys(tensor for tensor in named if tensor in own)
     for original in graph.draft.nodes:
         view.draft.nodes.append(node := _passing(original, reached))
         follows = any(tensor in reached for tensor in node.inputs)  # so it may have been folded to a constant too
@@ -54,8 +54,8 @@ def _taking(graph: Graph, constants: list[Tensor]) -> Graph:
 
 
 def _copies(graph: Graph, constant: Tensor) -> list[Tensor]:
-    return [t for t in graph.draft.tensors.values() if t.data is constant.data and t not in _computed(graph)]
+    return [tensor for tensor in _constants(graph) if tensor.data is constant.data]
 
 
-def _computed(graph: Graph) -> set[Tensor]:
-    return {tensor for node in graph.draft.nodes for tensor in node.outputs}
+def _constants(graph: Graph) -> set[Tensor]:
+    return {value.tensor for value in graph.constants.values()}
