@@ -74,7 +74,7 @@ def decoding(threads):
         return [logits, *cache]
 
     runs = engines(zoo.onnx_file("gpt2"), module("gpt2"), threads)
-    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, 0.9, DECODED, rounds=3)
+    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, 0.9, DECODED, rounds=5)
 
 
 def chain(threads):

@@ -39,7 +39,7 @@ class Runner:
         self._arenas: dict[Device, Array] = {}
         self._bound_last: dict[tuple[Step, bool], tuple[_Call, bool]] = {}  # a revised stage shares many of its steps
         self._carved: dict[Buffer, Array] = {}  # while a stage is being bound
-        self._calls: weakref.WeakKeyDictionary[Stage, _Bound] = weakref.WeakKeyDictionary()
+        self._calls: weakref.WeakKeyDictionary[Stage, _Bound | None] = weakref.WeakKeyDictionary()
 
     def launch(self, stage: Stage) -> None:
         calls, steps = self._calls.get(stage) or self._bind(stage)
@@ -71,7 +71,9 @@ class Runner:
                 except (MemoryError, ValueError) as error:
                     message = f"cannot allocate {size:,} bytes on {device.name} for these shapes"
                     raise AllocationError(message) from error
-        bound = self._calls[stage] = self._bind_steps(stage.steps)
+        bound = self._bind_steps(stage.steps)
+        # Kept only from the second launch on: in decoding no shape returns, and old objects bring on full collections.
+        self._calls[stage] = bound if stage in self._calls else None
         return bound
 
     def _bind_steps(self, steps: Sequence[Step]) -> _Bound:

@@ -20,6 +20,7 @@ from opgraph.backends.cpu.native.simd import (
     local_floats,
     loop,
     prefetch,
+    prefetch_to_write,
     store,
     transpose_square,
 )
@@ -132,6 +133,8 @@ def product(
             tile(sums, a + batch[0], starts + row, segments, count, length, panel, coming, pace, height)
             for i in range(height):
                 index = batch[2] + (row + i) * pitch + column
+                for line in range(0, WIDE, 16):  # a shallow product waits for its output's memory
+                    prefetch_to_write(y, index + block * pitch + line)
                 finish(
                     y, index, columns - column, load_wide(sums, i * WIDE), residual, has_residual, activation, low, high
                 )

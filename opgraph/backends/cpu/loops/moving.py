@@ -49,9 +49,10 @@ def transpose(
                     i = min(row, last - LANES)
                     transpose_square(target + (j * y_pitch + i), y_pitch, source + (i * x_pitch + j), x_pitch)
         else:
-            for j in range(columns):
+            for column in range(0, columns, 256):  # as for an image's three channels: the long side goes innermost
                 for i in range(first, last):
-                    target[j * y_pitch + i] = source[i * x_pitch + j]
+                    for j in range(column, min(column + 256, columns)):
+                        target[j * y_pitch + i] = source[i * x_pitch + j]
     return 0
 
 
