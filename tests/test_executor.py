@@ -278,3 +278,13 @@ def test_what_is_compiled_late_uses_the_kernels_that_were_registered_at_compile(
     for length in (2, 0):
         results = exe.run({"x": np.ones(2, "float32"), "other": np.ones(length, "float32")})
         assert [y.ravel().tolist() for y in results.values()] == [[2, 2], [2, 2], [1, 1]]
+
+
+def test_the_result_that_was_dropped_last_lends_its_memory_first():
+    g = og.Graph()
+    g.output(y=-g.input("x", "float64[N]"))
+    exe, feeds = og.compile(g), {"x": np.ones(54_321)}
+    held = [exe.run(feeds)["y"] for _ in range(4)]
+    latest = held[-1].ctypes.data
+    del held
+    assert [exe.run(feeds)["y"].ctypes.data for _ in range(3)] == [latest] * 3

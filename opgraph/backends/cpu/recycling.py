@@ -47,9 +47,9 @@ class Recycler:
         return array
 
     def _take(self, size: int) -> _Block | None:
-        blocks = self._blocks.copy()
-        blocks.rotate(2)  # the latest are the likeliest to be in the cache; after those, the oldest to be free
-        for block in blocks:
+        blocks = list(self._blocks.copy())
+        # The latest two are the likeliest to be in the cache; after those, the oldest to be free.
+        for block in blocks[:-3:-1] + blocks[:-2]:
             if size <= block.memory.size <= size + size // 2 and block.references() == _UNUSED and self._claim(block):
                 if block.references() == _UNUSED:
                     return block
