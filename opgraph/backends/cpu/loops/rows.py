@@ -47,7 +47,8 @@ def fill_onward(target: Ptr, start: int, stop: int, end: int, value: Any) -> Non
     wide, aligned = splat_wide(element(target, value)), target + ((start + WIDE) & -WIDE)
     store(target, start, wide)
     for i in range((stop - start + WIDE - 2) // WIDE):  # as many turns for every run of one length: no misprediction
-        prefetch_to_write(aligned, i * WIDE + AHEAD)
+        if LANES < 16:  # a store that fills a whole cache line need not read it first
+            prefetch_to_write(aligned, i * WIDE + AHEAD)
         store(aligned, i * WIDE, wide)
 
 
