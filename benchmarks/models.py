@@ -87,13 +87,13 @@ def chain(threads):
     return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()}, 2)
 
 
-def new_length(threads):
-    """What the first run at a length takes beyond the runs after it."""
+def new_length(start, lengths, threads):
+    """After a run at `start`, what the first run at each length takes beyond the runs after it."""
     runs, extras = engines(zoo.onnx_file("minilm"), module("minilm"), threads), {}
     for engine, run in runs.items():
-        run(zoo.token_feeds(1, 128))
+        run(zoo.token_feeds(1, start))
         loops, extras[engine] = len(library._addresses), []
-        for length in range(17, 60, 3):
+        for length in lengths:
             feeds = zoo.token_feeds(1, length)
             first, *later = (elapsed(run, feeds) for _ in range(6))
             extras[engine].append(first - statistics.median(later))
@@ -148,7 +148,8 @@ ROWS = {
         f"MiniLM {batch}x{length}": functools.partial(forward, "minilm", zoo.token_feeds(batch, length), 1.1)
         for batch, length in [(1, 16), (1, 128), (8, 128)]
     },
-    "MiniLM at a new length": new_length,
+    "MiniLM at a new length, after a longer one": functools.partial(new_length, 128, range(17, 60, 3)),
+    "MiniLM at a new length, the longest so far": functools.partial(new_length, 16, range(24, 144, 8)),
     "ResNet-50": functools.partial(forward, "resnet50", zoo.image_feeds(), 1.0),
     "MobileNetV2": functools.partial(forward, "mobilenetv2", zoo.image_feeds(), 0.9),
     "GPT-2, a token with a growing cache": decoding,

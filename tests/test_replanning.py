@@ -22,6 +22,12 @@ def decoder(g, x, past):
     return cache, ops.Relu()(y @ WEIGHTS) @ WEIGHTS + x
 
 
+def residuals(g, x, past):
+    for _ in range(3):
+        x = ops.Softmax()(ops.Tanh()(x @ np.tile(WEIGHTS, 2)) @ np.tile(WEIGHTS, (2, 1)) + x) + past
+    return [x]
+
+
 def values_from_sizes(g, x, past):
     n, m = x.shape[0], past.shape[0]
     joined = ops.Concat(axis=0)(x, past)
@@ -73,6 +79,18 @@ def test_any_order_of_shapes(network, device):
     assert_as_first_runs(g, feeds, list(map(og.compile(g, device).run, feeds)))
 
 
+@pytest.mark.parametrize("device", default_devices())
+def test_an_arena_is_stretched_while_all_sizes_grow_alike(device, monkeypatch):
+    g, rng = built(residuals), np.random.default_rng(0)
+    feeds = [{name: rng.standard_normal((n, 64), "float32") for name in g.inputs} for n in (9, 12, 17, 10, 70, 3, 71, 200)]
+    exe = og.compile(g, device)
+    results = [exe.run(feeds[0])]
+    with monkeypatch.context() as patch:
+        patch.delattr(Planner, "first_stage")
+        results += map(exe.run, feeds[1:])
+    assert_as_first_runs(g, feeds, results)
+
+
 def test_threads_that_revise_at_once():
     g, feeds = built(decoder), list(drawn_feeds(1, 80))
     with ThreadPoolExecutor(4) as pool:
@@ -94,7 +112,7 @@ def test_a_growing_cache_is_seldom_planned_from_nothing_and_resizes_only_what_it
     exe = og.compile(built(decoder))
     for length in range(100, 200):
         exe.run({"x": np.ones((1, 64), "float32"), "past": np.ones((length, 64), "float32")})
-    assert len(resized) == len(planned) <= 5  # each plan has room for a quarter more
+    assert len(planned) <= len(resized) <= 5  # each plan or stretch leaves room for a quarter more
 
 
 @pytest.mark.parametrize("where", ["an intermediate", "workspace"])

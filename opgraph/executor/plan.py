@@ -49,6 +49,12 @@ class Buffer:
             return cls(Memory(device, 0, loose=True), dtype, None, tensor)
         return cls(Memory(device, math.prod(shape) * dtype.itemsize), dtype, shape, tensor)
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        size: int = math.prod(self.shape) * self.dtype.itemsize
+        return size
+
     def view(self, shape: tuple[int, ...], tensor: Tensor) -> Buffer:
         return Buffer(self.memory, self.dtype, shape, tensor, is_view=True)
 
