@@ -46,10 +46,10 @@ def require_shape(ctx: Context, x: Operand | None, shape: Sequence[Size], what: 
             match(ctx, size, wanted, why)
 
 
-def require_broadcasts_to(ctx: Context, x: Operand | None, shape: Sequence[Size]) -> None:
+def require_broadcasts_to(ctx: Context, x: Operand | None, shape: Sequence[Size], whose: str = "") -> None:
     """One-way broadcasting: x may stretch, but `shape` may not. One left out, or of unknown rank, passes for now."""
     if x is not None and x.has_rank:
-        why = f"{x.name} must broadcast to {format_shape(shape)}"
+        why = f"{x.name} must broadcast to {whose}{format_shape(shape)}"
         ctx.require(x.rank <= len(shape), why)
         for size, wanted in zip(reversed(x.shape), reversed(shape)):
             if not dims.same(size, wanted):

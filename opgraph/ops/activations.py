@@ -144,7 +144,9 @@ class PRelu(Primitive):
     dtypes = {"x": NUMBERS, "slope": "x"}
 
     def infer_shape(self, ctx: Context, x: Operand, slope: Operand) -> Shape:
-        require_broadcasts_to(ctx, slope, x.shape)
+        if slope.has_rank:
+            require_rank(ctx, slope, 0, x.rank)
+        require_broadcasts_to(ctx, slope, x.shape, "x, which is ")
         return x.shape
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, slope: Value) -> tuple[Value, Value]:

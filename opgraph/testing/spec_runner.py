@@ -12,6 +12,7 @@ import numpy as np
 
 from opgraph import registry
 from opgraph.backends.device import HostArray
+from opgraph.backends.formula import FORMULA
 from opgraph.builder import Graph
 from opgraph.dims import Binding
 from opgraph.errors import InferenceError, KernelError, NoKernelError, OpGraphError, SpecError
@@ -72,8 +73,8 @@ def _expect_error(case: Case, text: str, kernels: Sequence[Kernel]) -> dict[Kern
         except OpGraphError as error:
             if lacks_toolchain(device, error):
                 unchecked[device, name] = without_node(error)
-            else:
-                check(error)
+            elif name != FORMULA.name or all(other == name for _, other in kernels):
+                check(error)  # a formula behind the operator's own kernels refuses in the words of its parts
         else:
             raise accepted
     return unchecked
