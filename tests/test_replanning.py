@@ -82,7 +82,9 @@ def test_any_order_of_shapes(network, device):
 @pytest.mark.parametrize("device", default_devices())
 def test_an_arena_is_stretched_while_all_sizes_grow_alike(device, monkeypatch):
     g, rng = built(residuals), np.random.default_rng(0)
-    feeds = [{name: rng.standard_normal((n, 64), "float32") for name in g.inputs} for n in (9, 12, 17, 10, 70, 3, 71, 200)]
+    feeds = [
+        {name: rng.standard_normal((n, 64), "float32") for name in g.inputs} for n in (9, 12, 17, 10, 70, 3, 71, 200)
+    ]
     exe = og.compile(g, device)
     results = [exe.run(feeds[0])]
     with monkeypatch.context() as patch:

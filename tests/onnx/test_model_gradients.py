@@ -36,6 +36,18 @@ def test_match_finite_differences(name):
     assert gradient_fault(g, feeds[0], wrt=wrt, probes=2) is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "op"), [("bert_dynamo18", "Softmax"), ("resnet_ts15", "Relu"), ("unet_ts16", "Concat")]
+)
+def test_finite_differences_notice_a_rule_that_is_a_tenth_off(name, op, monkeypatch):
+    inferer = og.registry.lookup(op).inferer
+    rule = inferer.grad
+    monkeypatch.setattr(inferer, "grad", lambda self, g, dy, *others: rule(self, g, dy * 1.1, *others))
+    g, wrt, feeds = loaded(name)
+    assert "finite differences give" in gradient_fault(g, feeds[0], wrt=wrt, probes=2)
+
+
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES])
 def test_have_the_types_of_what_they_are_for(name):
     g, wrt, _ = loaded(name)
