@@ -240,7 +240,7 @@ def test_dropped_results_of_ever_new_sizes_do_not_pile_up():
 def test_memory_stays_flat_over_many_shapes():
     g = og.Graph()
     g.output(y=ops.Unique()(g.input("x", "int64[N]") + 1)[0] * 2)
-    exe, data = og.compile(g, tuned=False), np.arange(1500)
+    exe, data = og.compile(g, tuned=False), np.arange(2200)
 
     def used_after(sizes):
         for size in sizes:
@@ -250,7 +250,8 @@ def test_memory_stays_flat_over_many_shapes():
 
     tracemalloc.start()
     try:
-        assert -used_after(range(1500, 1200, -1)) + used_after(range(1200, 200, -1)) < 50_000
+        # The bounded caches, which earlier tests filled untraced, take some hundred shapes to turn over.
+        assert -used_after(range(2200, 1200, -1)) + used_after(range(1200, 200, -1)) < 50_000
     finally:
         tracemalloc.stop()
 
