@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from opgraph.backends.cpu.native.host import host
+
 TESTS = pathlib.Path(__file__).parent
 RUN = """
 import sys, pytest
@@ -17,7 +19,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {host().lanes}))
 def test_another_width(lanes, tmp_path):
     files = [TESTS / "test_numba_kernels.py", TESTS / "test_numba_layers.py"]
     command = [sys.executable, "-c", RUN.format(lanes=lanes), "-q", *files, "-k", "not (bfloat16 or int8 or int64)"]
