@@ -1,6 +1,7 @@
-import gc
 import multiprocessing
 import random
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -238,22 +239,21 @@ def test_dropped_results_of_ever_new_sizes_do_not_pile_up():
 
 
 def test_memory_stays_flat_over_many_shapes():
-    g = og.Graph()
-    g.output(y=ops.Unique()(g.input("x", "int64[N]") + 1)[0] * 2)
-    exe, data = og.compile(g, tuned=False), np.arange(2200)
-
-    def used_after(sizes):
-        for size in sizes:
-            exe.run({"x": data[:size]})
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    try:
-        # The bounded caches, which earlier tests filled untraced, take some hundred shapes to turn over.
-        assert -used_after(range(2200, 1200, -1)) + used_after(range(1200, 200, -1)) < 50_000
-    finally:
-        tracemalloc.stop()
+    """In a new process: here, one rebuild of the table of all formulas, which other tests have filled, would count."""
+    code = """
+import gc, tracemalloc, numpy as np, opgraph as og
+g = og.Graph()
+g.output(y=og.ops.Unique()(g.input("x", "int64[N]") + 1)[0] * 2)
+exe, data = og.compile(g, tuned=False), np.arange(2000)
+tracemalloc.start()
+for sizes in (range(2000, 1200, -1), range(1200, 200, -1)):
+    for size in sizes:
+        exe.run({"x": data[:size]})
+    gc.collect()
+    print(tracemalloc.get_traced_memory()[0])
+"""
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert after - before < 50_000
 
 
 def test_what_is_compiled_late_uses_the_kernels_that_were_registered_at_compile():
