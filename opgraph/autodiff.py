@@ -17,6 +17,7 @@ from opgraph.dtypes import FLOATS
 from opgraph.errors import FaultyGradientError, GradientError, GraphError, InferenceError, OpGraphError
 from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Requirement, Tensor
+from opgraph.ir.program import computed_by
 from opgraph.ops import Identity
 from opgraph.ops.formulas.basics import full_like, known, sum_to
 from opgraph.ops.formulas.capturing import capturing
@@ -69,7 +70,7 @@ class _Forward(Copier):
         super().__init__(graph)
         self.varying: set[Tensor | None] = set()  # the floats that depend on a source
         self.copy_inputs()
-        computed = {tensor for node in graph.draft.nodes for tensor in node.outputs}
+        computed = computed_by(graph.draft.nodes)
         for tensor in sources:
             if tensor not in computed:
                 if tensor not in self.now:

@@ -22,6 +22,7 @@ from opgraph.errors import GraphError, InferenceError, OpGraphError
 from opgraph.infer import Primitive
 from opgraph.infer.knowledge import Knowledge
 from opgraph.ir import Body, Requirement, Tensor
+from opgraph.ir.program import computed_by
 from opgraph.ir.text import format_program
 from opgraph.ir.types import ShapeLike, split_type
 
@@ -46,7 +47,7 @@ class Graph:
     @property
     def constants(self) -> dict[str, Value]:
         """Weights, and the other values that are neither fed nor computed."""
-        made = {*self.draft.inputs, *(tensor for node in self.draft.nodes for tensor in node.outputs)}
+        made = computed_by(self.draft.nodes).union(self.draft.inputs)
         return {name: self._value(tensor) for name, tensor in self.draft.tensors.items() if tensor not in made}
 
     @property

@@ -11,6 +11,7 @@ from opgraph.backends.kernel import Runnable, TensorInfo
 from opgraph.executor.plan import Buffer, Memory
 from opgraph.infer.folding import small_shape
 from opgraph.ir import Node, Program, Tensor
+from opgraph.ir.program import computed_by
 
 
 class Blueprint:
@@ -26,7 +27,7 @@ class Blueprint:
         self.last_use.update(dict.fromkeys(program.outputs.values(), len(program.nodes)))
         self.folded = {node for node in program.nodes if node.is_settled and all(t.is_known for t in node.outputs)}
         self.small = {node for node in program.nodes if all(small_shape(t.type) is not None for t in node.outputs)}
-        computed = {tensor for node in program.nodes for tensor in node.outputs}
+        computed = computed_by(program.nodes)
         self.constants = {
             tensor: TensorInfo(tensor.type.dtype, tensor.data.shape, tensor.data)
             for tensor in self.last_use

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, final
 
 import attrs
@@ -55,6 +55,11 @@ class Node:
     @property
     def label(self) -> str:
         return " + ".join(self.stands_for) or f"{self.op.op_name} {self.name!r}"
+
+
+def computed_by(nodes: Iterable[Node]) -> set[Tensor]:
+    """Their outputs. Any other tensor that they read is an input or a constant."""
+    return {tensor for node in nodes for tensor in node.outputs}
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from opgraph.errors import printable
-from opgraph.ir.program import Node, Program, Tensor
+from opgraph.ir.program import Node, Program, Tensor, computed_by
 
 _MAX_INLINE_ELEMENTS = 8
 
 
 def format_program(program: Program) -> str:
-    computed = {tensor for node in program.nodes for tensor in node.outputs}.union(program.inputs)
+    computed = computed_by(program.nodes).union(program.inputs)
 
     def operand(tensor: Tensor | None) -> str:
         if tensor is None:

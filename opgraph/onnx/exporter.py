@@ -20,6 +20,7 @@ from opgraph.errors import UnsupportedError
 from opgraph.infer.foreign import Foreign
 from opgraph.infer.knowledge import Knowledge
 from opgraph.ir import Body, Node, Requirement, Tensor, TensorType
+from opgraph.ir.program import computed_by
 from opgraph.onnx.downgrade import Inexpressible, express, onnx_name
 from opgraph.onnx.exact import write_attribute
 from opgraph.onnx.formulas import formula_of, own_formula
@@ -89,7 +90,7 @@ class _Writer:
         self._export, self._draft, self._target = export, draft, target
         self._names: dict[Tensor, str] = {}
         self._node_names: set[str] = set()
-        self._computed = {tensor for node in draft.nodes for tensor in node.outputs}
+        self._computed = computed_by(draft.nodes)
         self._defined = {*draft.inputs, *self._computed}
         self._notes = Notes()
 

@@ -9,6 +9,7 @@ import attrs
 
 from opgraph import dims
 from opgraph.ir import Node, Program, Shape, Tensor
+from opgraph.ir.program import computed_by
 from opgraph.ir.types import same_shape
 from opgraph.ops.fused import SMALL, Fused, Link, formula_of
 from opgraph.passes.rewriting import MayTouch
@@ -49,7 +50,7 @@ def fuse_elementwise(program: Program, may_touch: MayTouch) -> Program:
     """From the last node to the first: a node joins the chain that alone reads it, or else starts its own."""
     readers: dict[Tensor | None, _Chain | None] = dict.fromkeys(program.outputs.values())  # None: not just one chain
     kept: list[Node | _Chain] = []
-    computed = {tensor for node in program.nodes for tensor in node.outputs}
+    computed = computed_by(program.nodes)
     for node in reversed(program.nodes):
         chain = None
         if (formula := formula_of(node, computed)) and _may_be_large(node) and may_touch(node):

@@ -20,6 +20,7 @@ from opgraph.errors import GradientError, OpGraphError
 from opgraph.executor import compile
 from opgraph.infer import Primitive
 from opgraph.ir import Tensor
+from opgraph.ir.program import computed_by
 from opgraph.testing.comparing import rounding_noise
 
 _STEP_AND_TOLERANCE = {FLOAT64: (1e-6, 1e-5), FLOAT32: (2e-3, 2e-2)}
@@ -167,7 +168,7 @@ def _converted(value: Any, dtype: DType) -> Any:
 def _in_dtype(graph: Graph, dtype: DType, variables: Sequence[str]) -> Graph:
     """The graph with all its floats in one dtype, and with the constants among `variables` as inputs."""
     copier, source = Copier(graph), graph.draft
-    computed = {tensor for node in source.nodes for tensor in node.outputs}
+    computed = computed_by(source.nodes)
     for name, tensor in source.tensors.items():
         data = _converted(source.defaults.get(name, tensor.data), dtype)
         if tensor in source.inputs or (name in variables and tensor not in computed):
