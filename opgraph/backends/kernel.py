@@ -16,6 +16,9 @@ from opgraph.ir import Program, TensorType
 Runnable: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # inputs in order -> outputs in order
 Join: TypeAlias = Callable[[Sequence[Any]], Callable[[], object]]
 
+# Below this many elements, NumPy is done before a tuned kernel could be loaded, and a copy costs next to nothing.
+SMALL_TENSOR = 4096
+
 
 class Decline(Exception):
     """Raised by a kernel, with its reason, to leave a problem to the next candidate."""

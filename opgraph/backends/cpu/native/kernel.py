@@ -18,14 +18,13 @@ from opgraph.backends.cpu.native.layout import HEADER
 from opgraph.backends.cpu.native.library import address_of
 from opgraph.backends.cpu.native.pool import MAX_THREADS, run_tasks
 from opgraph.backends.device import Array, HostArray, Stream
-from opgraph.backends.kernel import Decline, Join, KernelMod, TensorInfo
+from opgraph.backends.kernel import SMALL_TENSOR, Decline, Join, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
 from opgraph.dtypes import FLOAT16, FLOAT32, DType, DTypeLike
 from opgraph.errors import KernelError
 from opgraph.ir import TensorType
 
 _LOOPS = "opgraph.backends.cpu.loops"
-_SMALL = 1 << 12  # elements; below this, NumPy is done before a loop could be loaded
 _CHUNK_COST = 1 << 14  # in elements touched: enough to be worth handing to another thread
 _CHUNKS_PER_THREAD = 8
 _LAYOUTS_KEPT = 128
@@ -67,7 +66,7 @@ class Task:
 
 
 class NativeKernel(KernelMod):
-    smallest: ClassVar[int] = _SMALL
+    smallest: ClassVar[int] = SMALL_TENSOR
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[Task]:
         """From the operator and the types alone, and never from `data`: alike nodes share the answer."""

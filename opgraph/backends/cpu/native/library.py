@@ -18,6 +18,8 @@ from typing import Any
 from opgraph.backends.cache import cached_build
 from opgraph.backends.cpu.native.host import host
 
+_NEVER_COMPILED = ("kernel.py", "pool.py")  # they only call loops, so an edit there keeps the cache
+
 _lock = threading.RLock()
 _addresses: dict[tuple[Any, ...], int] = {}
 _compiles = itertools.count(1)
@@ -97,7 +99,8 @@ def _fingerprint() -> str:
     digest = hashlib.sha256(repr((host(), *map(importlib.metadata.version, ("numba", "llvmlite")))).encode())
     for folder in ("native", "loops"):
         for path in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
-            digest.update(path.read_bytes())
+            if path.name not in _NEVER_COMPILED:
+                digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
