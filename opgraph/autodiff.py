@@ -19,9 +19,9 @@ from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ir.program import computed_by
 from opgraph.ops import Identity
-from opgraph.ops.formulas.basics import full_like, known, sum_to
-from opgraph.ops.formulas.capturing import capturing
-from opgraph.ops.formulas.pullback import ancestry
+from opgraph.ops.building_blocks.basics import full_like, known, sum_to
+from opgraph.ops.building_blocks.capturing import capturing
+from opgraph.ops.building_blocks.pullback import ancestry
 
 _NO_ARRAYS = (
     "\n  A rule gets values of a graph, not arrays: write ops.Cos()(x) for np.cos(x), and ops.ReduceSum for x.sum."

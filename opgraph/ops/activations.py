@@ -10,8 +10,8 @@ from opgraph.dtypes import FLOATS, NUMBERS
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_broadcasts_to, require_rank
 from opgraph.ir import Shape
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, cast_like, where
 from opgraph.ops.elementwise import Unary
-from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, where
 
 __all__ = [
     "Celu",

@@ -10,7 +10,7 @@ from opgraph.dtypes import INT64, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import reduced_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, full_like
+from opgraph.ops.building_blocks.basics import apply, full_like
 
 __all__ = ["ArgMax", "ArgMaxWithValue", "ArgMin", "ArgMinWithValue"]
 

@@ -11,8 +11,8 @@ from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, FLOATS, NUMBERS, SIGNED, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Ratio
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, attains, cast_like, where, zero_gradient
 from opgraph.ops.elementwise import Binary, Unary, Variadic
-from opgraph.ops.formulas.basics import apply, at_full_precision, attains, cast_like, where, zero_gradient
 
 __all__ = ["Abs", "Add", "Cast", "CastLike", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Relu", "Sub"]
 

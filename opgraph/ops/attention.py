@@ -12,7 +12,7 @@ from opgraph.dtypes import FLOATS, INT64, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match, require_broadcasts_to, require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     full_like,
@@ -22,7 +22,7 @@ from opgraph.ops.formulas.basics import (
     sum_over,
     where,
 )
-from opgraph.ops.formulas.heads import join_heads, split_heads, stack_heads
+from opgraph.ops.building_blocks.heads import join_heads, split_heads, stack_heads
 from opgraph.ops.linalg import transposed
 
 __all__ = ["Attention", "RotaryEmbedding"]

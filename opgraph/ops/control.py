@@ -25,7 +25,7 @@ from opgraph.infer.rules import scalar_value
 from opgraph.infer.subgraphs import Scope
 from opgraph.ir import Program, Shape, Tensor, TensorType
 from opgraph.ir.elements import as_elements
-from opgraph.ops.formulas.control import through_if, through_loop, through_scan
+from opgraph.ops.building_blocks.control import through_if, through_loop, through_scan
 
 __all__ = ["If", "Loop", "Scan"]
 

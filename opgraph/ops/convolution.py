@@ -14,7 +14,7 @@ from opgraph.infer import Context, Operand, register_op
 from opgraph.infer.rules import match, match_axes, require_rank, require_shape, sizes_from_vector
 from opgraph.infer.windows import OnnxWindowed, Window, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     all_but_channels,
     apply,
     at_full_precision,
@@ -27,8 +27,8 @@ from opgraph.ops.formulas.basics import (
     typed_like,
     where,
 )
-from opgraph.ops.formulas.interpolation import Reading, Taps, near
-from opgraph.ops.formulas.windows import correlated, filter_gradient, spread
+from opgraph.ops.building_blocks.interpolation import Reading, Taps, near
+from opgraph.ops.building_blocks.windows import correlated, filter_gradient, spread
 
 __all__ = ["Col2Im", "Conv", "ConvGradFilter", "ConvGradInput", "ConvTranspose", "DeformConv", "MaxUnpool"]
 

@@ -18,7 +18,7 @@ from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, arithmeti
 from opgraph.infer.folding import Filled
 from opgraph.infer.rules import require_rank, scalar_value, size_from_values, vector_values
 from opgraph.ir import Element, Ratio, Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     full_like,

@@ -13,7 +13,7 @@ from opgraph.dtypes import NUMBERS
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match, require_rank
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, expand_like, sum_to
+from opgraph.ops.building_blocks.basics import apply, expand_like, sum_to
 from opgraph.ops.linalg import identity_matrix
 
 __all__ = ["Einsum"]

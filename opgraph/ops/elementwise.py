@@ -14,7 +14,7 @@ from opgraph.infer.arithmetic import settle
 from opgraph.infer.folding import elements_of
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Element, Shape
-from opgraph.ops.formulas.basics import at_full_precision, where
+from opgraph.ops.building_blocks.basics import at_full_precision, where
 
 
 class Elementwise(Primitive):

@@ -11,8 +11,8 @@ from opgraph.dtypes import BOOL, FLOATS, INDICES, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.rules import require_scalar
 from opgraph.ir import Element, Shape
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, cast_like, constant_of, where, zero_gradient
 from opgraph.ops.elementwise import Binary, Elementwise, Unary, Variadic
-from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, constant_of, where, zero_gradient
 
 __all__ = [
     "Acos",

@@ -13,7 +13,7 @@ from opgraph.errors import InferenceError
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     axes_from,
     cast_like,
@@ -24,7 +24,7 @@ from opgraph.ops.formulas.basics import (
     sum_over,
     where,
 )
-from opgraph.ops.formulas.windows import added_in_planes, at_winners, signed_power
+from opgraph.ops.building_blocks.windows import added_in_planes, at_winners, signed_power
 
 __all__ = ["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GlobalPool", "GlobalPoolGrad"]
 

@@ -9,8 +9,8 @@ from opgraph.dtypes import ALL, BOOL, INDICES, INT64, DType
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, full_like, known, recast, reshape_like, typed_like, where
-from opgraph.ops.formulas.moving import added_at, moved_back, numbered
+from opgraph.ops.building_blocks.basics import apply, full_like, known, recast, reshape_like, typed_like, where
+from opgraph.ops.building_blocks.moving import added_at, moved_back, numbered
 
 __all__ = ["GatherElements", "GatherND", "ScatterElements", "ScatterND", "TensorScatter"]
 

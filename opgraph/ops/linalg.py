@@ -7,7 +7,7 @@ from opgraph.dtypes import FLOATS, NUMBERS
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match_axes, require_broadcasts_to, require_rank
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, reshape_like, sizes_at, sum_to, where
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, reshape_like, sizes_at, sum_to, where
 
 __all__ = ["Det", "Gemm", "MatMul"]
 

@@ -11,7 +11,7 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.attention import by_head
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     full_like,
@@ -21,7 +21,7 @@ from opgraph.ops.formulas.basics import (
     sum_to,
     typed_like,
 )
-from opgraph.ops.formulas.control import Stack, scan
+from opgraph.ops.building_blocks.control import Stack, scan
 from opgraph.ops.linalg import transposed
 
 __all__ = ["LinearAttention"]

@@ -11,8 +11,8 @@ from opgraph.builder import Graph, Value
 from opgraph.dtypes import ALL, BOOL, DType
 from opgraph.infer import Context, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Shape
+from opgraph.ops.building_blocks.basics import where
 from opgraph.ops.elementwise import Binary, Elementwise, Unary
-from opgraph.ops.formulas.basics import where
 
 __all__ = ["And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "Or", "Where", "Xor"]
 

@@ -11,8 +11,8 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, full_like, where
-from opgraph.ops.formulas.moving import added_at
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, cast_like, full_like, where
+from opgraph.ops.building_blocks.moving import added_at
 from opgraph.ops.softmax import log_softmax_grad
 
 __all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]

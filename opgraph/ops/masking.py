@@ -11,7 +11,7 @@ from opgraph.dtypes import BOOL, INT64, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank, require_scalar
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, reshape_like, sizes_at
+from opgraph.ops.building_blocks.basics import apply, reshape_like, sizes_at
 
 __all__ = ["Compress", "NonZero", "Trilu"]
 

@@ -13,7 +13,7 @@ from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, reg
 from opgraph.infer.rules import distinct_axes, reduced_shape, require_broadcasts_to, require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     all_but_channels,
     apply,
     at_full_precision,
@@ -22,7 +22,7 @@ from opgraph.ops.formulas.basics import (
     sum_over,
     where,
 )
-from opgraph.ops.formulas.moments import Standardized, by_channel, mean_over, scale_and_bias_grad
+from opgraph.ops.building_blocks.moments import Standardized, by_channel, mean_over, scale_and_bias_grad
 
 __all__ = [
     "LRN",

@@ -13,8 +13,17 @@ from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, require_scalar, size_from_values, vector_values
 from opgraph.ir import Element, Shape
 from opgraph.ir.types import MAX_RANK
-from opgraph.ops.formulas.basics import apply, flat, full_like, reshape_like, sizes_at, sum_over, typed_like, where
-from opgraph.ops.formulas.moving import moved_back
+from opgraph.ops.building_blocks.basics import (
+    apply,
+    flat,
+    full_like,
+    reshape_like,
+    sizes_at,
+    sum_over,
+    typed_like,
+    where,
+)
+from opgraph.ops.building_blocks.moving import moved_back
 
 __all__ = ["CenterCropPad", "Expand", "Pad", "Tile"]
 

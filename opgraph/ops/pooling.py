@@ -15,9 +15,9 @@ from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.infer.windows import AutoPad, OnnxWindowed, Window, require_real_cells, window_counts
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, cut_or_padded_like, recast, sizes_at, where
-from opgraph.ops.formulas.moving import added_back
-from opgraph.ops.formulas.windows import added_in_planes, at_winners, shared_out, signed_power
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, cut_or_padded_like, recast, sizes_at, where
+from opgraph.ops.building_blocks.moving import added_back
+from opgraph.ops.building_blocks.windows import added_in_planes, at_winners, shared_out, signed_power
 
 __all__ = [
     "AveragePool",

@@ -11,8 +11,7 @@ from opgraph.dtypes import FLOAT32, FLOATS, INT32, SIGNED, UINT8, UNSIGNED, DTyp
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_broadcasts_to, require_scalar, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.convolution import Convolution
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     cast_like,
@@ -22,8 +21,9 @@ from opgraph.ops.formulas.basics import (
     sizes_at,
     sum_over,
 )
-from opgraph.ops.formulas.moving import gathered_back
-from opgraph.ops.formulas.pullback import pullback
+from opgraph.ops.building_blocks.moving import gathered_back
+from opgraph.ops.building_blocks.pullback import pullback
+from opgraph.ops.convolution import Convolution
 from opgraph.ops.linalg import product_shape
 
 __all__ = [

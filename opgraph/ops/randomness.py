@@ -11,7 +11,7 @@ from opgraph.dtypes import ALL, BOOL, FLOAT32, FLOATS, INDICES, INT32, DType
 from opgraph.infer import Context, DTypeAttribute, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_scalar
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, cast_like, constant_of, reshape_like, where, zero_gradient
+from opgraph.ops.building_blocks.basics import apply, cast_like, constant_of, reshape_like, where, zero_gradient
 
 __all__ = [
     "Bernoulli",

@@ -10,7 +10,7 @@ from opgraph.dtypes import INT64
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, typed_like
+from opgraph.ops.building_blocks.basics import apply, typed_like
 
 __all__ = ["DepthToSpace", "ReverseSequence", "SpaceToDepth"]
 

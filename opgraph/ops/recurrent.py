@@ -14,9 +14,9 @@ from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import require_rank, require_shape
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import at_full_precision
-from opgraph.ops.formulas.pullback import pullback
-from opgraph.ops.formulas.recurrent import layer
+from opgraph.ops.building_blocks.basics import at_full_precision
+from opgraph.ops.building_blocks.pullback import pullback
+from opgraph.ops.building_blocks.recurrent import layer
 
 __all__ = ["GRU", "LSTM", "RNN"]
 

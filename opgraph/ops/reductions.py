@@ -21,7 +21,7 @@ from opgraph.infer.rules import (
 )
 from opgraph.ir import Element, Shape
 from opgraph.ir.types import format_shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     attains,

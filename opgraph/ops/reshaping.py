@@ -12,7 +12,7 @@ from opgraph.infer.folding import elements_of
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element
 from opgraph.ir.elements import Elements
-from opgraph.ops.formulas.basics import apply, reshape_like
+from opgraph.ops.building_blocks.basics import apply, reshape_like
 
 __all__ = ["Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"]
 

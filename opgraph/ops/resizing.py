@@ -25,8 +25,17 @@ from opgraph.infer.rules import (
 )
 from opgraph.infer.signature import DTypeTable
 from opgraph.ir import Element, Ratio, Shape
-from opgraph.ops.formulas.basics import apply, cast_like, constant_of, known, recast, reshape_like, reshaped, where
-from opgraph.ops.formulas.moving import gathered_back
+from opgraph.ops.building_blocks.basics import (
+    apply,
+    cast_like,
+    constant_of,
+    known,
+    recast,
+    reshape_like,
+    reshaped,
+    where,
+)
+from opgraph.ops.building_blocks.moving import gathered_back
 
 __all__ = ["Resize", "ResizeGrad"]
 

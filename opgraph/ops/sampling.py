@@ -23,7 +23,7 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     cast_like,
@@ -35,8 +35,8 @@ from opgraph.ops.formulas.basics import (
     size_as_float,
     where,
 )
-from opgraph.ops.formulas.interpolation import Reading, Taps, near
-from opgraph.ops.formulas.moving import added_at
+from opgraph.ops.building_blocks.interpolation import Reading, Taps, near
+from opgraph.ops.building_blocks.moving import added_at
 
 __all__ = ["AffineGrid", "GridSample", "MaxRoiPool", "MaxRoiPoolArgmax", "RoiAlign", "RoiAlignGrad"]
 

@@ -15,7 +15,7 @@ from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, registe
 from opgraph.infer.rules import int_values, replace_axis, require_rank, require_scalar, scalar_value, size_from_values
 from opgraph.ir import Element, Shape
 from opgraph.ir.elements import Elements
-from opgraph.ops.formulas.basics import apply, at_full_precision, full_like, where
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, full_like, where
 
 __all__ = ["CumProd", "CumSum", "TopK"]
 

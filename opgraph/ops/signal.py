@@ -13,7 +13,7 @@ from opgraph.dtypes import FLOAT32, FLOATS, INDICES, INT64, NUMBERS, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import match, replace_axis, require_rank, scalar_value, size_from_values
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import (
+from opgraph.ops.building_blocks.basics import (
     apply,
     at_full_precision,
     cut_or_padded_like,
@@ -24,7 +24,7 @@ from opgraph.ops.formulas.basics import (
     typed_like,
     zero_gradient,
 )
-from opgraph.ops.formulas.moving import gathered_back
+from opgraph.ops.building_blocks.moving import gathered_back
 
 __all__ = ["DFT", "STFT", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"]
 

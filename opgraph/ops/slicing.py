@@ -19,8 +19,8 @@ from opgraph.infer.rules import (
     vector_values,
 )
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, cast_like, constant_of, sizes_at, typed_like, where
-from opgraph.ops.formulas.moving import gathered_back, moved_back
+from opgraph.ops.building_blocks.basics import apply, cast_like, constant_of, sizes_at, typed_like, where
+from opgraph.ops.building_blocks.moving import gathered_back, moved_back
 
 __all__ = ["Concat", "Gather", "Slice", "Split"]
 

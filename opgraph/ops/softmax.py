@@ -8,7 +8,7 @@ from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOAT64, FLOATS
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import apply, at_full_precision, cast_like, sum_over, where, zero_gradient
+from opgraph.ops.building_blocks.basics import apply, at_full_precision, cast_like, sum_over, where, zero_gradient
 
 __all__ = ["Hardmax", "LogCumSumExp", "LogSoftmax", "Softmax"]
 

@@ -11,8 +11,8 @@ from opgraph.dtypes import ALL, FLOATS, INDICES, INT32, INT64, NUMBERS, DType
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_rank
 from opgraph.ir import Shape
-from opgraph.ops.formulas.basics import full_like, reshape_like, sum_over, where
-from opgraph.ops.formulas.moving import moved_back
+from opgraph.ops.building_blocks.basics import full_like, reshape_like, sum_over, where
+from opgraph.ops.building_blocks.moving import moved_back
 from opgraph.ops.indexing import GatherElements
 from opgraph.ops.slicing import Gather
 

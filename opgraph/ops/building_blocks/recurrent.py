@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opgraph.builder import Graph, Value
-from opgraph.ops.formulas.basics import apply, cast_like, sizes_at, where
-from opgraph.ops.formulas.control import Stack, scan
+from opgraph.ops.building_blocks.basics import apply, cast_like, sizes_at, where
+from opgraph.ops.building_blocks.control import Stack, scan
 
 if TYPE_CHECKING:
     from opgraph.ops.recurrent import Activation, Recurrent

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from opgraph.builder import Value
-from opgraph.ops.formulas.basics import all_but_channels, apply, count_per, reshape_like, sum_over
+from opgraph.ops.building_blocks.basics import all_but_channels, apply, count_per, reshape_like, sum_over
 
 Axes: TypeAlias = Sequence[int] | Value
 

@@ -12,7 +12,7 @@ from opgraph import dims
 from opgraph.builder import Value
 from opgraph.dims import Size
 from opgraph.dtypes import INT64
-from opgraph.ops.formulas.basics import apply, cast_like, full_like, reshaped, size_as_float, sum_over, where
+from opgraph.ops.building_blocks.basics import apply, cast_like, full_like, reshaped, size_as_float, sum_over, where
 
 
 def near(position: Value, length: Size) -> Value:

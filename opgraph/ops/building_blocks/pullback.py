@@ -11,7 +11,7 @@ from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOAT64, FLOATS
 from opgraph.infer import hooks
 from opgraph.ir import Node, Tensor, TensorType
-from opgraph.ops.formulas.basics import apply, typed_like
+from opgraph.ops.building_blocks.basics import apply, typed_like
 
 # Takes a graph, then values of it, and gives others. It must reach no value but through its arguments.
 Function: TypeAlias = Callable[..., Sequence[Value]]

@@ -13,8 +13,8 @@ from opgraph.builder import Graph, Value
 from opgraph.dtypes import BOOL, FLOATS, INT64
 from opgraph.errors import GradientError, InferenceError
 from opgraph.ir import Node, TensorType
-from opgraph.ops.formulas.basics import constant_of, full_like, known, typed_like
-from opgraph.ops.formulas.pullback import Function, given, inline, may_vary, pullback, subgraph
+from opgraph.ops.building_blocks.basics import constant_of, full_like, known, typed_like
+from opgraph.ops.building_blocks.pullback import Function, given, inline, may_vary, pullback, subgraph
 
 if TYPE_CHECKING:
     from opgraph.ops.control import If, Loop, Scan

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opgraph.builder import Value
 from opgraph.infer import Primitive
-from opgraph.ops.formulas.basics import apply, flat, full_like, reshape_like
+from opgraph.ops.building_blocks.basics import apply, flat, full_like, reshape_like
 
 
 def numbered(x: Value) -> Value:

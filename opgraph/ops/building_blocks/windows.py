@@ -10,7 +10,16 @@ from opgraph.builder import Value
 from opgraph.dims import Size
 from opgraph.dtypes import FLOATS, INT64, accumulator
 from opgraph.infer.windows import Window
-from opgraph.ops.formulas.basics import apply, cast_like, full_like, reshape_like, reshaped, sizes_at, sum_over, where
+from opgraph.ops.building_blocks.basics import (
+    apply,
+    cast_like,
+    full_like,
+    reshape_like,
+    reshaped,
+    sizes_at,
+    sum_over,
+    where,
+)
 
 
 def at_winners(x: Value, positions: Value, first_axis: int) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraph.builder import Value
-from opgraph.ops.formulas.basics import apply, known, reshape_like, reshaped
+from opgraph.ops.building_blocks.basics import apply, known, reshape_like, reshaped
 
 
 def split_heads(x: Value, heads: int | None) -> Value:

@@ -1,0 +1,1 @@
+"""Small pieces of graph that the gradient rules and expansions of several operators share."""
