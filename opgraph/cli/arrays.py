@@ -11,7 +11,7 @@ import numpy as np
 
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
-from opgraph.errors import FeedError
+from opgraph.errors import FeedError, OpGraphError
 from opgraph.files import write_atomically
 
 SUFFIXES = (".npy", ".npz")
@@ -31,11 +31,19 @@ def read_arrays(path: str) -> HostArray | dict[str, HostArray]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
-    """Not by `np.savez`, which takes some names for its own arguments. The format lacks bfloat16: it is widened."""
-
+    """Write one array to a .npy file, or any number to a .npz. The formats lack bfloat16, so it is widened."""
+    arrays = {name: x.astype(np.float32) if x.dtype == dtypes.BFLOAT16 else x for name, x in arrays.items()}
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, array.astype(np.float32) if array.dtype == dtypes.BFLOAT16 else array, allow_pickle=False)
+    if path.suffix.lower() == ".npy":
+        if len(arrays) != 1:
+            raise OpGraphError(
+                f"cannot write {str(path)!r}: a .npy file holds one array, but there are {len(arrays)} results; "
+                "use .npz, or pick one with --fetch"
+            )
+        np.save(buffer, next(iter(arrays.values())), allow_pickle=False)
+    else:
+        with zipfile.ZipFile(buffer, "w") as archive:  # np.savez would take some names for its own arguments
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, array, allow_pickle=False)
     write_atomically(path, [buffer.getbuffer()])

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.device import HostArray
-from opgraph.cli.run import add_run_arguments, first_run
+from opgraph.cli.outputs import check_suffix, protect
+from opgraph.cli.run import add_run_arguments, feed_files, first_run
 from opgraph.cli.text import print_sections
 from opgraph.cli.timing import race
 from opgraph.errors import OpGraphError
@@ -29,7 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    executable, feeds, results = first_run(arguments)
+    check_suffix(arguments.trace, "the trace", [".json"])
+    protect(arguments.trace, {"an input's data": [path for _, path in feed_files(arguments)]})
+    executable, feeds, results = first_run(arguments, output=arguments.trace)
     threads = arguments.threads or usable_cores()
     contenders: dict[str, Callable[[], Any]] = {"opgraph": lambda: executable.run(feeds)}
     if arguments.vs:

@@ -10,6 +10,7 @@ from pathlib import Path
 import attrs
 
 from opgraph.cli.model import add_model_arguments, add_repeated, open_model
+from opgraph.cli.outputs import protect_model
 from opgraph.cli.report import Report
 from opgraph.cli.text import print_sections
 from opgraph.cli.verify import verify
@@ -29,8 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from opgraph.onnx.annotation import fill_in_types
     from opgraph.onnx.copying import write_copy
+    from opgraph.onnx.files import check_model_suffix
 
-    model, imported = open_model(arguments, arguments.input)
+    model, imported = open_model(arguments, arguments.input, "read" if arguments.verify else "mapped")
+    if arguments.output:
+        protect_model(arguments.output, arguments, model, is_model=True)
+        check_model_suffix(arguments.output)
     draft = imported.graph.draft
     report = Report(draft, {name: imported.values[name] for node in model.graph.node for name in node.output if name})
     trials = verify(draft) if arguments.verify else []

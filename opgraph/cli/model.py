@@ -12,6 +12,7 @@ from opgraph.errors import GraphError
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from opgraph.onnx.importer import Weights
     from opgraph.onnx.loading import Imported
 
 
@@ -25,15 +26,17 @@ def add_repeated(parser: argparse.ArgumentParser, *flags: str, metavar: str, hel
     parser.add_argument(*flags, action="append", default=[], metavar=metavar, help=f"{help}; may be repeated")
 
 
-def open_model(arguments: argparse.Namespace, types: Iterable[str]) -> tuple[ModelProto, Imported]:
-    """`types` replace those of inputs, each written as NAME=TYPE."""
+def open_model(
+    arguments: argparse.Namespace, types: Iterable[str], weights: Weights = "read"
+) -> tuple[ModelProto, Imported]:
+    """Read and import the model that the arguments name. `types` replace those of inputs, each as NAME=TYPE."""
     from opgraph.onnx.files import read_model
     from opgraph.onnx.loading import import_model
 
     inputs = _assignments(types, "--input", "x=float32[1,3,H,W]")
     dims = _assignments(arguments.dim, "--dim", "batch=1")
     model, path = read_model(arguments.model)
-    return model, import_model(model, path, inputs=inputs, dims=dims, require=arguments.require)
+    return model, import_model(model, path, inputs=inputs, dims=dims, require=arguments.require, weights=weights)
 
 
 def _assignments(texts: Iterable[str], flag: str, example: str) -> Mapping[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from opgraph.backends.device import Array, HostArray, find_device
 from opgraph.builder.draft import Draft
 from opgraph.cli.arrays import SUFFIXES, read_arrays, write_arrays
 from opgraph.cli.model import add_model_arguments, add_repeated, open_model
+from opgraph.cli.outputs import check_suffix, protect_model
 from opgraph.cli.sampling import is_bad_data, random_feed, sizes_of, sizes_to_try
 from opgraph.cli.text import format_sizes, print_sections
 from opgraph.errors import FeedError, KernelError
@@ -25,7 +27,7 @@ _VALUES_SHOWN = 6
 def configure(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     add_repeated(parser, "--fetch", metavar="NAME", help="return this tensor, whichever it is, in place of the outputs")
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="write the results")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="write the results; .npy takes one")
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +47,17 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def first_run(
-    arguments: argparse.Namespace, fetch: list[str] | None = None
+    arguments: argparse.Namespace, fetch: list[str] | None = None, output: Path | None = None
 ) -> tuple[Executable, dict[str, HostArray], dict[str, HostArray]]:
-    """The executable and the feeds that `add_run_arguments` describe, and the results on the host."""
-    types = [text for text in arguments.input if "=" in text and text.rstrip().endswith("]")]
-    graph = open_model(arguments, types)[1].graph
-    feeds = _read_feeds(graph.draft, [text for text in arguments.input if text not in types])
+    """Return the executable and the feeds that `add_run_arguments` describe, and the results on the host.
+
+    `output` is a file that the caller will write, and that must not be the model's.
+    """
+    model, imported = open_model(arguments, filter(_is_type, arguments.input))
+    protect_model(output, arguments, model)
+    del model  # it holds a second copy of the weights
+    graph = imported.graph
+    feeds = _read_feeds(graph.draft, feed_files(arguments))
     missing = [name for name in _needed(graph.draft) if name not in feeds]
     if missing and not feeds and not arguments.random:
         raise FeedError(f"the model needs {', '.join(map(repr, missing))}; give --input NAME=FILE.npy, or --random")
@@ -65,22 +72,37 @@ def first_run(
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _, feeds, results = first_run(arguments, arguments.fetch or None)
+    check_suffix(arguments.output, "the results", SUFFIXES)
+    _, feeds, results = first_run(arguments, arguments.fetch or None, arguments.output)
     if arguments.output:
         write_arrays(arguments.output, results)
     print_sections({"Inputs": map(_row, feeds.items()), "Outputs": map(_row, results.items())})
     return 0
 
 
+def feed_files(arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    """Return the name, which may be empty, and the path of each `--input` that gives a file."""
+    files = []
+    for text in arguments.input:
+        name, equals, path = text.partition("=")
+        if not _is_type(text):
+            files.append(
+                ("", text) if not equals or (text.endswith(SUFFIXES) and os.path.exists(text)) else (name, path)
+            )
+    return files
+
+
+def _is_type(text: str) -> bool:
+    return "=" in text and text.rstrip().endswith("]")
+
+
 def _needed(draft: Draft) -> list[str]:
     return [tensor.name for tensor in draft.inputs if tensor.name not in draft.defaults]
 
 
-def _read_feeds(draft: Draft, texts: Iterable[str]) -> dict[str, HostArray]:
+def _read_feeds(draft: Draft, files: Iterable[tuple[str, str]]) -> dict[str, HostArray]:
     feeds: dict[str, HostArray] = {}
-    for text in texts:
-        is_path = "=" not in text or (text.endswith(SUFFIXES) and Path(text).exists())
-        name, path = ("", text) if is_path else text.split("=", 1)
+    for name, path in files:
         for key, array in _named(read_arrays(path), name, path, _needed(draft)).items():
             if feeds.setdefault(key, array) is not array:
                 raise FeedError(f"the input {key!r} is given twice")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opgraph.builder.picture import DEPTH
 from opgraph.cli.model import add_model_arguments, add_repeated, open_model
+from opgraph.cli.outputs import check_suffix, protect_model
 from opgraph.errors import GraphError
 from opgraph.files import write_atomically
 
@@ -22,15 +23,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     output: Path | None = arguments.output
     if output is None and sys.stdout.isatty():
         raise GraphError("name a file for the picture, as in -o graph.svg")
-    if output is not None and output.suffix.lower() != ".svg":
-        raise GraphError(f"the picture is SVG, so its file must end in .svg; got {str(output)!r}")
+    check_suffix(output, "the picture", [".svg"])
     if arguments.depth is not None and arguments.around is None:
         raise GraphError("--depth needs --around NAME")
-    _, imported = open_model(arguments, arguments.input)
+    model, imported = open_model(arguments, arguments.input, "mapped")
+    protect_model(output, arguments, model)
     depth = DEPTH if arguments.depth is None else arguments.depth
     svg = imported.graph.draw(arguments.around, depth=depth, fold=not arguments.all).svg.encode()
     if output is None:

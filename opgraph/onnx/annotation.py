@@ -29,7 +29,7 @@ def annotate(
     """
     source, path = read_model(model)
     imported = import_model(
-        source, path, inputs=inputs, dims=dims, require=require, overridable=overridable, reads_weights=False
+        source, path, inputs=inputs, dims=dims, require=require, overridable=overridable, weights="typed"
     )
     if source is model:
         source = ModelProto()

@@ -1,4 +1,4 @@
-"""Turns a path, bytes or text into a ModelProto, or says why it is none."""
+"""Model files, in each of ONNX's forms: binary, its text syntax, and protobuf's JSON and text."""
 
 from __future__ import annotations
 
@@ -12,16 +12,23 @@ from typing import TypeAlias
 
 import onnx
 import onnx.parser
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
 from opgraph.errors import ModelError, printable
+from opgraph.files import decode_text, write_atomically
 from opgraph.onnx.limits import MAX_NESTING
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MAX_BYTES = 2**31  # of a protobuf message
-TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
-_TEXT_HEADER = re.compile(rb"(\s|#[^\n]*\n)*+<\s*(ir_version|opset_import|producer_\w+|domain|model_version)\s*:")
+_BINARY_START = re.compile(rb"\x08[\x01-\x1f]")  # the IR version, which no text begins with
+_TEXT_START = re.compile(r"(\s|#[^\n]*\n)*+<\s*(ir_version|opset_import|producer_\w+|domain|model_version)\s*:")
+_FORM_NAMES = {"onnxtxt": "ONNX text", "json": "ONNX JSON", "textproto": "ONNX textproto"}
+_OTHER_SUFFIXES = (
+    ".npy .npz .safetensors .pt .pth .pkl .h5 .ort .tflite .gguf .data .onnx_data "
+    ".zip .gz .tar .svg .png .pdf .html .py .toml .yaml .txt .md .csv"
+)
 _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
     rb"(/annex/objects/|[./]*\.git/annex/)": "a git-annex pointer, not the model; fetch that with `git annex get`",
@@ -35,18 +42,42 @@ _OTHER_FORMATS = {
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, with its external data unread, and its path if it has one."""
+    """Return the model, with its external data unread, and its path if it has one."""
     if isinstance(source, onnx.ModelProto):
         return _complete(source, "the model"), None
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source), "the data"), None
     if isinstance(source, str) and "=>" in source and "{" in source and not os.path.exists(source):
-        return _parse(source.encode(errors="replace"), "the text", is_text=True), None
+        return _parse(source.encode(errors="replace"), "the text", "onnxtxt"), None
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path, bytes, ONNX's text syntax or an onnx.ModelProto, not {source!r:.80}")
     path = Path(source)
     label = repr(str(path))
-    return _parse(_read_file(path, label), label, is_text=path.suffix in TEXT_SUFFIXES), path
+    return _parse(_read_file(path, label), label, _form_of(path)), path
+
+
+def write_model(model: onnx.ModelProto, path: Path) -> None:
+    """Write a model atomically, in the form that the path's suffix stands for."""
+    check_model_suffix(path)
+    data = onnx.serialization.registry.get(_form_of(path)).serialize_proto(model)
+    if len(data) > MAX_BYTES:
+        raise ModelError(f"cannot write {str(path)!r}: as text, the model is past the limit of 2 GB; use .onnx")
+    write_atomically(path, [data])
+
+
+def check_model_suffix(path: Path) -> None:
+    """Refuse a path whose suffix would say something false about a model that was written there."""
+    if _form_of(path) == "onnxtxt":
+        what = "ONNX's text syntax, which cannot hold all of a model"
+    elif path.suffix.lower() in _OTHER_SUFFIXES.split():
+        what = "another kind of file"
+    else:
+        return
+    raise ModelError(f"cannot write {str(path)!r}: {path.suffix} stands for {what}; use .onnx, .json or .textproto")
+
+
+def _form_of(path: Path) -> str:
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
 
 
 def _read_file(path: Path, label: str) -> bytes:
@@ -65,36 +96,55 @@ def _read_file(path: Path, label: str) -> bytes:
         raise ModelError(f"cannot read {label}: {getattr(error, 'strerror', error)}") from None
 
 
-def _parse(data: bytes, label: str, is_text: bool = False) -> onnx.ModelProto:
+def _parse(data: bytes, label: str, form: str = "protobuf") -> onnx.ModelProto:
+    """Parse in the form that the file's suffix stands for, unless the contents plainly have another."""
     if not data:
         raise ModelError(f"{label} is empty")
     for start, what in _OTHER_FORMATS.items():
         if re.match(start, data):
             raise ModelError(f"{label} is {what}")
-    if is_text or _TEXT_HEADER.match(data):
-        return _complete(_parse_text(data, label), label)
+    is_binary = bool(_BINARY_START.match(data))
+    if not is_binary and form != "protobuf":
+        return _complete(_parse_text(decode_text(data, label, ModelError), label, form), label)
     try:
         return _complete(onnx.ModelProto.FromString(data), label)
     except DecodeError as error:
         if re.search("depth|recursion", str(error), re.IGNORECASE):
             raise ModelError(f"{label} is nested too deeply") from None
-        if re.match(rb"\x08[\x01-\x1f]", data):  # a model starts with its IR version
-            raise ModelError(
-                f"{label} is truncated or corrupt: it starts as an ONNX model but does not parse"
-            ) from None
-        raise ModelError(f"{label} is not an ONNX model") from None
+    if is_binary:
+        raise ModelError(f"{label} is truncated or corrupt: it starts as an ONNX model but does not parse")
+    text = ""
+    with contextlib.suppress(ModelError):
+        text = decode_text(data, label, ModelError)
+    if _TEXT_START.match(text):
+        return _complete(_parse_text(text, label, "onnxtxt"), label)
+    hint = "; a model in JSON or textproto must have that suffix" if "ir_version" in text or "irVersion" in text else ""
+    raise ModelError(f"{label} is not an ONNX model{hint}")
 
 
-def _parse_text(data: bytes, label: str) -> onnx.ModelProto:
-    # The parser recurses in C++, where too many brackets would overflow the stack.
-    brackets = re.findall(rb"[{}()]", re.sub(rb'"(?:[^"\\]|\\.)*+"|#[^\n]*', b"", data))
-    if max(itertools.accumulate(1 if bracket in b"{(" else -1 for bracket in brackets), default=0) > MAX_NESTING:
-        raise ModelError(f"{label} is nested too deeply: the limit is {MAX_NESTING} levels")
+def _parse_text(text: str, label: str, form: str) -> onnx.ModelProto:
     try:
-        return onnx.parser.parse_model(data.decode())
-    except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
+        if form != "onnxtxt":
+            model = onnx.serialization.registry.get(form).deserialize_proto(text, onnx.ModelProto())
+            model.ParseFromString(model.SerializeToString())  # for the binary form's limit on nesting
+            return model
+        # The parser recurses in C++, where too many brackets would overflow the stack.
+        brackets = re.findall(r"[{}()]", re.sub(r'"(?:[^"\\]|\\.)*+"?|#[^\n]*', "", text))
+        if max(itertools.accumulate(1 if bracket in "{(" else -1 for bracket in brackets), default=0) > MAX_NESTING:
+            raise ModelError(f"{label} is nested too deeply: the limit is {MAX_NESTING} levels")
+        return onnx.parser.parse_model(text)
+    except (RecursionError, DecodeError):
+        raise ModelError(f"{label} is nested too deeply") from None
+    except (
+        onnx.parser.ParseError,
+        json_format.Error,
+        text_format.Error,
+        ValueError,
+        IndexError,
+        RuntimeError,
+    ) as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise ModelError(f"{label} is not valid ONNX text: {printable(cause[:600])}") from None
+        raise ModelError(f"{label} is not valid {_FORM_NAMES[form]}: {printable(cause[:600])}") from None
 
 
 def _complete(model: onnx.ModelProto, label: str) -> onnx.ModelProto:

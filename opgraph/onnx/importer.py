@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import attrs
 import onnx
@@ -30,15 +31,19 @@ from opgraph.onnx.sequences import Sequences
 from opgraph.onnx.steps import Step, check_nesting, in_order, own_names, read_steps
 from opgraph.onnx.tensors import TensorReader
 
+# How much of the weights a graph gets. Only "read" gives one that may be kept, and run. With "mapped", external data
+# stays in its files. With "typed", the large float initializers of the model itself have only their types as well.
+Weights = Literal["read", "mapped", "typed"]
+
 _KEEP_SHAPE = ("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear")  # whatever the dtypes
 
 
 class Shared:
     """What all scopes of one model have in common."""
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None, reads_weights: bool = True) -> None:
-        self.reads_weights = reads_weights
-        self.tensors, self.functions, self.operators = TensorReader(path), ModelFunctions(model), Operators()
+    def __init__(self, model: onnx.ModelProto, path: Path | None, weights: Weights = "read") -> None:
+        self.weights, self.tensors = weights, TensorReader(path, maps_files=weights != "read")
+        self.functions, self.operators = ModelFunctions(model), Operators()
         self.node_names: set[str] = set()
         self.sequences = Sequences()
         self._routes: dict[tuple[str, str, int], tuple[str | None, Sequence[Adapter]]] = {}
@@ -75,7 +80,7 @@ class Scope:
         for name, tensor in initializers(graph).items():
             if name in self.values:
                 continue
-            if not self.shared.reads_weights and (type := _weight_type(tensor)):
+            if self.shared.weights == "typed" and (type := _weight_type(tensor)):
                 self.values[name] = self.draft.adopt(Tensor(name, type))
                 continue
             try:

@@ -17,7 +17,7 @@ from opgraph.ir import Tensor
 from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.onnx.files import Source, naming_bad_text, read_model
 from opgraph.onnx.functions import read_opsets
-from opgraph.onnx.importer import Scope, Shared, initializers
+from opgraph.onnx.importer import Scope, Shared, Weights, initializers
 from opgraph.onnx.inputs import InputTypes
 from opgraph.onnx.naming import FIRST_IR_WITH_DEFAULTS
 from opgraph.onnx.notes import Notes
@@ -58,11 +58,11 @@ def import_model(
     dims: Mapping[str, int | str] | None = None,
     require: str | Sequence[str] = (),
     overridable: bool | None = None,
-    reads_weights: bool = True,
+    weights: Weights = "read",
 ) -> Imported:
-    """Without `reads_weights`, large float initializers have only their types: enough to infer, but not to run."""
+    """Return the graph of a model that was read from `path`, with what relates it to the model's own names."""
     with naming_bad_text(model):
-        return _import(model, path, inputs or {}, dims, require, overridable, reads_weights)
+        return _import(model, path, inputs or {}, dims, require, overridable, weights)
 
 
 def _import(
@@ -72,11 +72,11 @@ def _import(
     dims: Mapping[str, int | str] | None,
     require: str | Sequence[str],
     overridable: bool | None,
-    reads_weights: bool,
+    weights: Weights,
 ) -> Imported:
     graph, source = Graph(), model.graph
     notes = Notes.read(model)
-    scope = Scope(Shared(model, path, reads_weights), graph.draft, read_opsets(model.opset_import), source, notes=notes)
+    scope = Scope(Shared(model, path, weights), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)
     fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
     declared = InputTypes([value for value in source.input if value.name not in fixed], given, dims or {}, bool(notes))

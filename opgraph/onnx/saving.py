@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,9 +12,9 @@ from onnx import TensorProto
 
 from opgraph.builder import Graph
 from opgraph.errors import GraphError, ModelError
-from opgraph.files import write_atomically
 from opgraph.onnx.exporter import Export, Fallback, OpsetLacks
-from opgraph.onnx.files import MAX_BYTES, TEXT_SUFFIXES
+from opgraph.onnx.external import write_data_file
+from opgraph.onnx.files import MAX_BYTES, check_model_suffix, write_model
 from opgraph.onnx.naming import NEWEST_OPSET, OLDEST_OPSET
 from opgraph.onnx.tensors import HostArray
 
@@ -29,6 +27,8 @@ _PAGE = 4096
 def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
     """Write a graph as an ONNX model, from which `load` gives it back whole. The file is replaced atomically.
 
+    The suffix chooses the form: .json, .textproto, or else binary.
+
     By default, the opset is the lowest from 18 on that holds every node. At a chosen one, nodes are converted
     where the meaning stays the same, and otherwise refused. Above 2 GB, the weights go in a second file beside it.
     """
@@ -36,21 +36,18 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
         raise GraphError(f"save takes an og.Graph and then a path, not {graph!r:.80}")
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"save needs a path to write to, not {path!r:.80}")
-    if Path(path).suffix in TEXT_SUFFIXES:
-        raise ModelError(f"save writes ONNX's binary form, but {Path(path).suffix} stands for its text syntax")
+    check_model_suffix(Path(path))
     if opset is not None and (type(opset) is not int or not OLDEST_OPSET <= opset <= NEWEST_OPSET):
         raise ModelError(f"opset must be an int from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
     export = _at_default_opset(graph) if opset is None else Export(graph, opset, "inline")
-    target, weights = Path(os.path.realpath(path)), export.weights
+    target, weights = Path(path), export.weights
 
-    data = None
     if export.model.ByteSize() + sum(array.nbytes + _FRAMING for _, array in weights) >= MAX_BYTES:
-        data = _write_external(target, [(proto, array) for proto, array in weights if array.nbytes > _SMALL])
+        _write_external(target, [(proto, array) for proto, array in weights if array.nbytes > _SMALL])
     for proto, array in weights:
         if not proto.external_data:
             proto.raw_data = array.tobytes()
-    write_atomically(target, [export.model.SerializeToString()])
-    _remove_old_data(target, but=data)
+    write_model(export.model, target)
 
 
 def _at_default_opset(graph: Graph) -> Export:
@@ -64,31 +61,17 @@ def _at_default_opset(graph: Graph) -> Export:
     return Export(graph, NEWEST_OPSET, "refuse")  # for its error
 
 
-def _write_external(model: Path, weights: Sequence[tuple[TensorProto, HostArray]]) -> Path:
-    """The file is named by its contents, so the model that is being replaced keeps its own data until it is gone."""
+def _write_external(model: Path, weights: Sequence[tuple[TensorProto, HostArray]]) -> None:
+    """Write these weights to a data file, and point their protos at it."""
 
     def chunks() -> Iterator[bytes | memoryview]:
         for _, array in weights:
             yield array.reshape(-1).view(np.uint8).data
             yield bytes(-array.nbytes % _PAGE)
 
-    digest = hashlib.sha256()
-    for chunk in chunks():
-        digest.update(chunk)
-    path = model.with_name(f"{model.name}.{digest.hexdigest()[:16]}.data")
-    write_atomically(path, chunks())
-    offset = 0
+    location, offset = write_data_file(model, chunks), 0
     for proto, array in weights:
         proto.data_location = TensorProto.EXTERNAL
-        for key, value in {"location": path.name, "offset": offset, "length": array.nbytes}.items():
+        for key, value in {"location": location, "offset": offset, "length": array.nbytes}.items():
             proto.external_data.add(key=key, value=str(value))
         offset += array.nbytes + -array.nbytes % _PAGE
-    return path
-
-
-def _remove_old_data(model: Path, but: Path | None) -> None:
-    """Only the files that an earlier save to this very path wrote."""
-    with contextlib.suppress(OSError):
-        for path in model.parent.iterdir():
-            if path != but and re.fullmatch(re.escape(model.name) + r"\.[0-9a-f]{16}\.data", path.name):
-                path.unlink()

@@ -1,10 +1,8 @@
-"""Reads ONNX's tensors as arrays that cannot be written. External data is mapped, not read."""
+"""Reads ONNX's tensors as arrays that cannot be written."""
 
 from __future__ import annotations
 
 import math
-import mmap
-import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +12,7 @@ from onnx import SparseTensorProto, TensorProto
 from opgraph import dtypes
 from opgraph.dtypes import DType
 from opgraph.errors import ModelError, UnsupportedError
+from opgraph.onnx.external import DataFile, find_data_file
 from opgraph.onnx.limits import MAX_SPARSE_BYTES
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
@@ -37,11 +36,12 @@ def dtype_of(code: int) -> DType:
 
 
 class TensorReader:
-    """For the tensors of one model. Each file of external data is mapped once."""
+    """Reads the tensors of one model. External data is copied into memory, unless `maps_files`."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
-        self._files: dict[str, mmap.mmap | bytes] = {}
+    def __init__(self, model_path: Path | None, maps_files: bool = False) -> None:
+        self._model_path, self._maps_files = model_path, maps_files
+        self._paths: dict[str, Path] = {}
+        self._files: dict[Path, DataFile] = {}
 
     def read(self, tensor: TensorProto | SparseTensorProto, name: str) -> HostArray:
         try:
@@ -83,31 +83,8 @@ class TensorReader:
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
         if offset < 0 or length < needed:
             raise ValueError(f"it needs {needed} bytes, but its external data is {length} bytes at offset {offset}")
-        if location not in self._files:
-            self._files[location] = self.map_file(location)
-        data = self._files[location]
-        if offset + needed > len(data):
-            raise ModelError(
-                f"its external data {location!r} is truncated: it has {len(data)} bytes, but needs {offset + needed}"
-            )
-        return np.frombuffer(data, dtype, count, offset)
-
-    def map_file(self, location: str) -> mmap.mmap | bytes:
-        if self._model_path is None:
-            raise ModelError(f"its external data is in the file {location!r}; load the model by its path to find that")
-        folder = self._model_path.parent
-        path = Path(os.path.realpath(folder / location))
-        # Download caches link both the model and its data into one other folder, which is then the model's too.
-        homes = (folder.resolve(), self._model_path.resolve().parent)
-        if os.path.isabs(location) or not any(map(path.is_relative_to, homes)):
-            raise ModelError(f"its external data {location!r} is outside the model's folder, which is not allowed")
-        try:
-            if not path.is_file():
-                raise ModelError(f"its external data {location!r} is missing: {str(folder)!r} has no such file")
-            with path.open("rb") as file:
-                start = file.read(32)
-                if start.startswith(b"version https://git-lfs"):
-                    raise ModelError(f"its external data {location!r} is a Git LFS pointer; run `git lfs pull`")
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else b""
-        except OSError as error:
-            raise ModelError(f"cannot read its external data {location!r}: {error.strerror}") from None
+        if location not in self._paths:
+            self._paths[location] = find_data_file(self._model_path, location)
+        if (path := self._paths[location]) not in self._files:
+            self._files[path] = DataFile(path, location, self._maps_files)
+        return self._files[path].read(offset, needed).view(dtype)

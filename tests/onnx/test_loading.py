@@ -1,7 +1,5 @@
 """Models as they really arrive, and files that are no models."""
 
-import mmap
-
 import numpy as np
 import onnx
 import onnx.parser
@@ -95,10 +93,9 @@ def with_external_data(tmp_path):
     return write
 
 
-def test_external_data_is_mapped(with_external_data):
+def test_external_data_is_read_at_its_offset(with_external_data):
     g = og.load(with_external_data("w.bin"))
     assert run(g, x=[1, 1, 1]) == {"y": [2, 3, 4]}
-    assert isinstance(g["w"].tensor.data.base.base.obj, mmap.mmap)
 
 
 @pytest.mark.parametrize(

@@ -334,8 +334,8 @@ class TestFiles:
             g.output(y=g.input("x", "float32[1]") * a + b)
             loaded = round_trip(g, path)
             assert path.stat().st_size < 1000
-            assert len(list(path.parent.iterdir())) == 2
-        round_trip(loaded, path)  # over the very file that it has mapped
+            assert len(list(path.parent.iterdir())) == 1 + scale
+        round_trip(loaded, path)  # over the very file that it came from
         assert_onnxruntime_agrees(g, path, x=np.ones(1, "float32"))
 
 
