@@ -13,8 +13,8 @@ import pytest
 from opgraph.testing.contenders import default_devices
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "opgraph"
-LAYERS = """errors files dtypes dims ir plugins registry infer pickling builder ops backends
-passes executor autodiff drawing onnx testing cli""".split()  # noqa: SIM905
+LAYERS = """errors files dtypes dims ir plugins registry infer pickling builder numpy ops backends
+passes executor editing tracing autodiff drawing onnx torch testing cli""".split()  # noqa: SIM905
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
 
 
@@ -42,7 +42,7 @@ def test_importing_and_running_small_graphs_loads_nothing_heavy():
     code = """
 import sys, numpy, opgraph
 opgraph.ops.ArgMaxWithValue(axis=1)(numpy.eye(3))
-print(sorted({"numba", "llvmlite", "onnx", "rich", "pygraphviz", "cupy", "pytest"} & sys.modules.keys()))
+print(sorted({"numba", "llvmlite", "onnx", "rich", "pygraphviz", "cupy", "pytest", "torch"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
