@@ -16,11 +16,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opgraph.testing.spec_file import read_spec, spec_files
-    from opgraph.testing.spec_runner import run_case
+    from opgraph.testing.spec_file import read_spec
+    from opgraph.testing.spec_finding import spec_files
+    from opgraph.testing.spec_runner import run_and_list_gaps
 
     passed, failures = 0, []
-    not_run: dict[str, str] = {}
+    gaps: list[str] = []
 
     def report(error: SpecError) -> None:
         failures.append(error)
@@ -34,15 +35,14 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         for case in cases:
             try:
-                unchecked = run_case(case, arguments.device)
+                gaps += run_and_list_gaps(case, arguments.device)
             except SpecError as error:
                 report(error)
             else:
                 passed += 1
-                not_run |= {f"{case.op}'s {name} on {device}": why for (device, name), why in unchecked.items()}
                 if arguments.verbose:
                     print(printable(f"ok   {case.op}: {case.name}"))
-    for what, why in not_run.items():
-        print(printable(f"not run: {what}: {why}"))
+    for gap in dict.fromkeys(gaps):
+        print(printable(f"not run: {gap}"))
     print(f"{passed} passed, {len(failures)} failed")
     return 1 if failures else 0

@@ -21,6 +21,7 @@ MAX_RANK = 64  # NumPy's limit
 
 _CANONICAL = frozenset(map(id, dtypes.ALL))
 _TYPE = re.compile(r"\s*(\w+)\s*\[(.*)\]\s*", re.DOTALL)
+_THOUSANDS = re.compile(r"\d\s*,\s*0\d")
 
 
 def _as_dtype(like: DTypeLike) -> DType:
@@ -74,13 +75,15 @@ def format_shape(shape: Iterable[object] | None) -> str:
 
 
 def split_type(text: str) -> tuple[DType, list[str | None] | None]:
-    """Take "float32[N, 3, ?]" apart. `?` is a size with no name, and `[...]` an unknown rank."""
+    """Take "float32[N, 3, ?]" apart. `?` or `None` is a size with no name, and `[...]` an unknown rank."""
     match = _TYPE.fullmatch(text)
     if not match:
         raise GraphError(f"cannot read the type {text!r}: write it as in 'float32[N, 3]', 'int64[]' or 'bool[...]'")
     dtype, inside = dtypes.as_dtype(match[1]), match[2].strip()
     if inside == "...":
         return dtype, None
+    if _THOUSANDS.search(inside):
+        raise GraphError(f"cannot read the type {text!r}: a comma separates sizes, so write 10000 and not 10,000")
     sizes, depth = [""], 0
     for character in inside:
         depth += (character == "(") - (character == ")")
@@ -88,7 +91,10 @@ def split_type(text: str) -> tuple[DType, list[str | None] | None]:
             sizes.append("")
         else:
             sizes[-1] += character
-    return dtype, [None if size.strip() == "?" else size.strip() for size in sizes] if inside else []
+    sizes = [size.strip() for size in sizes]
+    if not sizes[-1]:  # a trailing comma, or no size at all
+        sizes.pop()
+    return dtype, [None if size in ("?", "None") else size for size in sizes]
 
 
 def read_shape(like: ShapeLike, unnamed: Callable[[int], Size]) -> Shape | None:

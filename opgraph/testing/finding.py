@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,8 @@ from opgraph.dtypes import DType
 from opgraph.errors import InferenceError, SpecError
 from opgraph.infer.signature import Input
 from opgraph.registry import OpRecord
-from opgraph.testing.spec_file import Case, TensorSpec, read_cases, read_tensor, read_toml, spec_files
+from opgraph.testing.spec_file import Case, TensorSpec, read_tensor
+from opgraph.testing.spec_finding import cases_in, spec_folders, unknown_ops
 from opgraph.testing.spec_types import build
 
 _RANKS = (2, 1, 3, 0, 4, 5)
@@ -35,40 +35,18 @@ def find_cases(
     cases = _typed_cases(op, types, attributes, outputs) if types else []
     sources = [", ".join(type or "None" for type in types)] if types else []
     if specs is not None or not (types or attributes):
-        found = cases_in(_spec_folders(record) if specs is None else specs, op)
+        paths = spec_folders(record) if specs is None else specs
+        found = cases_in(paths, op)
         if specs is not None and not any(case.outputs for case in found):
             raise SpecError(f"{', '.join(map(str, specs))}: no case of {op} there has outputs")
         cases += found
         sources += [f"{count} cases of {path}" for path, count in Counter(case.path for case in found).items()]
+        sources += [f"not {path}, whose operator {name!r} is unknown" for path, name in unknown_ops(paths).items()]
     if not any(case.outputs for case in cases) or (attributes and not types):
         guessed = _guessed_cases(record, attributes, outputs)
         cases += guessed
         sources.append("guessed as " + "; ".join(dict.fromkeys(case.name or "none" for case in guessed)))
     return cases, "; ".join(sources)
-
-
-def cases_in(paths: Sequence[Path], op: str) -> list[Case]:
-    """The operator's cases in these files and folders."""
-    cases = []
-    for file in (file for path in paths for file in spec_files(path)):
-        with contextlib.suppress(OSError):  # reading it properly says why
-            if file not in paths and op.encode() not in file.read_bytes().replace(b"\0", b""):
-                continue
-        document = read_toml(file)
-        if str(document.get("op", op)).strip() == op:
-            cases += read_cases(file, document)
-    return cases
-
-
-def _spec_folders(record: OpRecord) -> list[Path]:
-    """Each `specs` beside the operator's module, or beside a package that holds it, or in the current folder."""
-    places = []
-    if file := getattr(sys.modules.get(record.inferer.__module__), "__file__", None):
-        places = [Path(file).resolve().parent]
-        while (places[-1] / "__init__.py").exists() or places[-1].name == "src":
-            places.append(places[-1].parent)
-    folders = dict.fromkeys(place / "specs" for place in (*places, Path.cwd().resolve()))
-    return [folder for folder in folders if folder.is_dir() and any(folder.rglob("*.toml"))]
 
 
 def _typed_cases(op: str, types: Sequence[str], attributes: Mapping[str, Any], outputs: int | None) -> list[Case]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,18 +12,12 @@ import pytest
 from opgraph import registry
 from opgraph.errors import SpecError
 from opgraph.testing.spec_file import Case, read_spec
-from opgraph.testing.spec_runner import run_case
-
-_LOOKS_LIKE_A_SPEC = re.compile(rb"^(\xef\xbb\xbf)?\s*op\s*=", re.MULTILINE)
+from opgraph.testing.spec_finding import is_spec
+from opgraph.testing.spec_runner import run_and_list_gaps
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    """A TOML file is a spec if it names an op, or if it has cases and lies in a folder called `specs`."""
-    if file_path.suffix.lower() != ".toml":
-        return None
-    text = file_path.read_bytes().replace(b"\0", b"").lstrip(b"\xff\xfe")
-    names_op, has_cases = _LOOKS_LIKE_A_SPEC.search(text), b"[case" in text
-    if (names_op or has_cases) if file_path.parent.name == "specs" else (names_op and has_cases):
+    if file_path.suffix.lower() == ".toml" and is_spec(file_path):
         return SpecFile.from_parent(parent, path=file_path)
     return None
 
@@ -52,8 +45,8 @@ class SpecItem(pytest.Item):
         self.case = case
 
     def runtest(self) -> None:
-        for (device, name), why in run_case(self.case).items():
-            warnings.warn(f"the kernel {name!r} of {self.case.op} was not run on {device}: {why}", stacklevel=1)
+        for gap in run_and_list_gaps(self.case):
+            warnings.warn(f"not run: {gap}", stacklevel=1)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         plain = isinstance(excinfo.value, SpecError) and excinfo.value.__cause__ is None

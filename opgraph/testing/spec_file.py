@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ast
-import codecs
-import math
 import re
 import tomllib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +15,16 @@ import numpy as np
 from opgraph import dims
 from opgraph.builder.literals import exactly
 from opgraph.dims import Expr, Size, Truth
-from opgraph.dtypes import FLOATS, DType
+from opgraph.dtypes import BOOL, FLOATS, DType
 from opgraph.errors import GraphError, OpGraphError, SpecError, suggest
+from opgraph.files import decode_text
 from opgraph.ir import Element
-from opgraph.ir.types import split_type
+from opgraph.ir.types import MAX_RANK, format_shape, split_type
+from opgraph.testing.controls import CONTROL_KEYS, Controls
+from opgraph.testing.spec_values import Nesting, Span, nesting_fits, read_span, read_values
 
-_TENSOR = re.compile(r"(?P<type>[^\]]*\])\s*(?:in\b(?P<low>[^=]*?)\.\.(?P<high>[^=]*))?(?:=(?P<values>.*))?", re.DOTALL)
-_WORDS = {"nan": math.nan, "inf": math.inf, "true": True, "false": False, "True": True, "False": False}
+_AFTER_TYPE = re.compile(r"\s*(?:in\b(?P<span>[^=]*))?(?:=(?P<values>.*))?", re.DOTALL)
+_NAMED_UNKNOWN = re.compile(r"\?\s*(\w+)")
 _CASE_KEYS: dict[str, type] = {
     "name": str,
     "inputs": list,
@@ -47,11 +48,26 @@ class TensorSpec:
     dtype: DType
     shape: tuple[Size | None, ...] | None
     values: tuple[Element, ...] | None = None
-    span: tuple[Size, Size] | None = None
+    span: Span | None = None
+    nesting: Nesting = ()
+    unknowns: Mapping[int, str] = attrs.Factory(dict)  # by axis, the K of each size that is written `?K`
 
     @property
     def has_formulas(self) -> bool:
         return any(isinstance(value, Expr) for value in self.values or ())
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        """The names of sizes in its shape, its range and its values."""
+        parts: list[Any] = [*(self.shape or ()), *(self.span or ()), *(self.values or ())]
+        return dims.symbols_of(*parts)
+
+    def bounds(self, binding: dims.Binding) -> tuple[float, float] | None:
+        """The ends of its range, if it has one. Floats may reach the upper end, and integers stay below it."""
+        if self.span is None:
+            return None
+        low, high = (binding.size(end) if isinstance(end, Expr) else end for end in self.span)
+        return low, high
 
     def array(self, binding: dims.Binding | None = None) -> np.ndarray[Any, Any]:
         """Its values, flat unless the shape is static."""
@@ -75,36 +91,30 @@ class Case:
     error: str | None = None
     sizes: tuple[Mapping[str, int], ...] = ()
     gradient: bool = False
+    controls: Controls = attrs.Factory(Controls)
 
     def failure(self, what: object) -> SpecError:
         return SpecError(f"{self.path}, case {self.name!r}: {what}")
 
 
-def spec_files(path: Path) -> list[Path]:
-    """The file itself, or those in a folder and below it."""
-    if not path.exists():
-        raise SpecError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() == ".toml"
-        and file.name != "pyproject.toml"
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
-    if not files:
-        raise SpecError(f"{path}: the folder holds no .toml file")
-    return files
-
-
 def read_spec(path: Path) -> list[Case]:
-    return read_cases(path, read_toml(path))
+    """The cases of a spec file. `opgraph spec`, `check_op` and pytest all read through this."""
+    try:
+        document = tomllib.loads(decode_text(path.read_bytes(), str(path), SpecError))
+    except OSError as error:
+        raise SpecError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise SpecError(f"{path}: not valid TOML: {error}") from None
+    return read_cases(path, document)
 
 
 def read_cases(path: Path | None, document: Mapping[str, Any]) -> list[Case]:
-    for key in document.keys() - {"op", "case"}:
-        raise SpecError(f"{path}: unknown key {key!r}{suggest(key, ['op', 'case']) or '; a spec has op and [[case]]'}")
+    """The cases of a spec that has been parsed as TOML. `path` is for messages."""
+    try:
+        _check_keys(document, ["op", "case", *CONTROL_KEYS], "a spec")
+        controls = Controls.read(document)
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None
     op, tables = document.get("op"), document.get("case")
     if not isinstance(op, str):
         raise SpecError(f'{path}: a spec must begin with op = "Name"')
@@ -116,30 +126,22 @@ def read_cases(path: Path | None, document: Mapping[str, Any]) -> list[Case]:
         try:
             if name in cases:
                 raise SpecError("another case has that name")
-            cases[name] = _read_case(path, op.strip(), name, table)
+            cases[name] = _read_case(path, op.strip(), name, table, controls)
         except OpGraphError as error:
             raise SpecError(f"{path}, case {name!r}: {error}") from None
     return list(cases.values())
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-        return tomllib.loads(re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig")))
-    except OSError as error:
-        raise SpecError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise SpecError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SpecError(f"{path}: not valid TOML: {error}") from None
+def _check_keys(table: Mapping[str, Any], known: Sequence[str], what: str) -> None:
+    for key in table:
+        if key not in known:
+            raise SpecError(f"unknown key {key!r}{suggest(key, known) or f'; {what} has ' + ', '.join(known)}")
 
 
-def _read_case(path: Path | None, op: str, name: str, table: dict[str, Any]) -> Case:
-    for key, value in table.items():
-        kind = _CASE_KEYS.get(key)
-        if kind is None:
-            raise SpecError(f"unknown key {key!r}{suggest(key, _CASE_KEYS) or '; a case has ' + ', '.join(_CASE_KEYS)}")
+def _read_case(path: Path | None, op: str, name: str, table: dict[str, Any], controls: Controls) -> Case:
+    _check_keys(table, [*_CASE_KEYS, *CONTROL_KEYS], "a case")
+    for key, kind in _CASE_KEYS.items():
+        value = table.get(key, kind())
         if key == "sizes":
             _check_sizes(value)
         elif not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(v, str) for v in value)):
@@ -152,20 +154,40 @@ def _read_case(path: Path | None, op: str, name: str, table: dict[str, Any]) -> 
     def each(key: str, read: Any) -> Any:
         return tuple(map(read, table[key])) if key in table else None
 
-    return Case(
+    case = Case(
         path,
         op,
         name,
         inputs=each("inputs", lambda text: read_tensor(text) if text.strip() else None),
-        attributes={key: _read_attribute(value) for key, value in table.get("attrs", {}).items()},
+        attributes={key: _read_attribute(key, value) for key, value in table.get("attrs", {}).items()},
         given=each("given", dims.parse_condition) or (),
-        outputs=each("outputs", read_tensor),
+        outputs=each("outputs", lambda text: read_tensor(text, is_output=True)),
         requires=each("requires", dims.parse_condition),
         assumes=each("assumes", dims.parse_condition),
         error=table.get("error"),
         sizes=tuple(table.get("sizes", ())),
         gradient=table.get("gradient", False),
+        controls=Controls.read(table).over(controls),
     )
+    _check_names(case)
+    return case
+
+
+def _check_names(case: Case) -> None:
+    """Refuse a word among floats or bools that is more likely a value, as `pi` or `NA` is, than the name of a size."""
+    tensors = [spec for spec in (*case.inputs, *(case.outputs or ())) if spec]
+    conditions = (*case.given, *(case.requires or ()), *(case.assumes or ()))
+    uses = Counter(name for spec in tensors for name in spec.symbols)
+    uses.update(name for condition in conditions for name in getattr(condition, "symbols", ()))
+    uses.update(name for sizes in case.sizes for name in sizes)
+    for spec in tensors:
+        for name in sorted(dims.symbols_of(*spec.values or ())):
+            is_word = spec.dtype == BOOL or (spec.dtype in FLOATS and len(name.rstrip("0123456789")) > 1)
+            if is_word and uses[name] == 1:
+                raise SpecError(
+                    f"{name!r} in {spec.text!r:.200} is neither a size that the case uses elsewhere nor a value; "
+                    "the values are numbers, nan, inf, true and false"
+                )
 
 
 def _check_sizes(sizes: Any) -> None:
@@ -175,41 +197,49 @@ def _check_sizes(sizes: Any) -> None:
         raise SpecError(f"sizes must be a list of tables, as in [{{ N = 3, C = 0 }}], not {sizes!r}")
 
 
-def _read_attribute(value: Any) -> Any:
+def _read_attribute(name: str, value: Any) -> Any:
     match value:
-        case {"tensor": str(text)}:
-            return read_tensor(text).array()
+        case {"tensor": str(text), **others} if not others:
+            spec = read_tensor(text)
+            is_empty = any(isinstance(size, int) and size == 0 for size in spec.shape or ())
+            if spec.symbols or (spec.values is None and not is_empty):
+                raise SpecError(
+                    f"the attribute {name} needs numbers for values, as in 'float32[1] = [2]'; got {text!r}"
+                )
+            return spec.array()
     return value
 
 
-def read_tensor(text: str) -> TensorSpec:
-    match = _TENSOR.fullmatch(text.strip())
-    dtype, sizes = split_type(match["type"] if match else text)
-    assert match is not None  # or split_type would have refused it
-    shape = None if sizes is None else tuple(size if size is None else dims.parse_size(size) for size in sizes)
-    span = None if match["low"] is None else (dims.parse_size(match["low"]), dims.parse_size(match["high"]))
-    if match["values"] is None:
-        return TensorSpec(text, dtype, shape, span=span)
+def read_tensor(text: str, is_output: bool = False) -> TensorSpec:
+    """Read a tensor such as "float32[N, 3] in 0..1" or "int64[2] = [N, -1]"."""
+    head, bracket, tail = text.partition("]")
+    dtype, sizes = split_type(head + bracket)
     try:
-        values = tuple(_read_values(ast.parse(match["values"].strip(), mode="eval").body))
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise SpecError(f"cannot read the values of {text!r}: write them as in [1, 2.5, nan, N]") from None
-    spec = TensorSpec(text, dtype, shape, values, span)
-    try:
-        spec.array(dims.Binding(dict.fromkeys(dims.symbols_of(*values), 1)))
-    except (ValueError, OverflowError, ZeroDivisionError, GraphError):
-        raise SpecError(f"the {len(values)} values of {text!r} do not fit its type") from None
+        if not (rest := _AFTER_TYPE.fullmatch(tail)):
+            raise SpecError("a type may be followed by a range, as in 'in 0..N', and by values, as in '= [1, 2]'")
+        if len(sizes or ()) > MAX_RANK:
+            raise SpecError(f"a shape has at most {MAX_RANK} sizes")
+        matches = {axis: _NAMED_UNKNOWN.fullmatch(size or "") for axis, size in enumerate(sizes or ())}
+        unknowns = {axis: match[1] for axis, match in matches.items() if match}
+        if unknowns and not is_output:
+            raise SpecError("only an output has unknown sizes; in an input, write the name without the ?")
+        read = [
+            dims.parse_size(size) if size is not None and not matches[i] else None for i, size in enumerate(sizes or ())
+        ]
+        span = None if rest["span"] is None else read_span(rest["span"], dtype)
+        values, nesting = (None, ()) if rest["values"] is None else read_values(rest["values"])
+        spec = TensorSpec(text, dtype, None if sizes is None else tuple(read), values, span, nesting, unknowns)
+        if values is not None:
+            _check_values(spec, values)
+    except OpGraphError as error:
+        raise SpecError(f"cannot read {text!r:.200}: {error}") from None
     return spec
 
 
-def _read_values(node: ast.expr) -> list[Element]:
-    match node:
-        case ast.List(items):
-            return [value for item in items for value in _read_values(item)]
-        case ast.Constant(int(value) | float(value)):
-            return [value]
-        case ast.Name(word) if word in _WORDS:
-            return [_WORDS[word]]
-        case ast.UnaryOp(ast.USub(), ast.Constant() | ast.Name() as operand):
-            return [-value for value in _read_values(operand)]
-    return [dims.parse_size(ast.unparse(node))]
+def _check_values(spec: TensorSpec, values: tuple[Element, ...]) -> None:
+    try:
+        spec.array(dims.Binding(dict.fromkeys(dims.symbols_of(*values), 1)))
+    except (ValueError, OverflowError, ZeroDivisionError, GraphError):
+        raise SpecError(f"its {len(values)} values do not fit its type") from None
+    if len(spec.nesting) > 1 and spec.shape is not None and not nesting_fits(spec.nesting, spec.shape):
+        raise SpecError(f"its values are nested as {format_shape(spec.nesting)}, which contradicts its shape")

@@ -15,6 +15,7 @@ from opgraph.backends.device import HostArray
 from opgraph.backends.formula import FORMULA
 from opgraph.builder import Graph
 from opgraph.dims import Binding
+from opgraph.dtypes import FLOATS
 from opgraph.errors import InferenceError, KernelError, NoKernelError, OpGraphError, SpecError
 from opgraph.executor import compile
 from opgraph.testing.contenders import default_devices, every_kernel
@@ -24,7 +25,8 @@ from opgraph.testing.harness import Feeds, Harness, Kernel, Results
 from opgraph.testing.node_gradient import check_gradient
 from opgraph.testing.sizes import SizeSpace
 from opgraph.testing.spec_file import Case
-from opgraph.testing.spec_types import build, build_both, check_types
+from opgraph.testing.spec_types import build, build_both, check_runnable, check_types
+from opgraph.testing.spec_values import nesting_fits
 
 _RUNS = 8  # sets of sizes that run, for each case
 _TRIES = 2000
@@ -43,7 +45,18 @@ def run_case(case: Case, devices: Sequence[str] | None = None) -> dict[Kernel, s
             raise SpecError(f"the kernel {name!r} was not checked on {device}: {why}")
     except OpGraphError as error:
         raise case.failure(error) from error.__cause__
+    except ZeroDivisionError:
+        raise case.failure("one of its formulas divides by 0 at some sizes; rule those out with given") from None
     return unchecked
+
+
+def run_and_list_gaps(case: Case, devices: Sequence[str] | None = None) -> list[str]:
+    """Run a case, and return what it asks for that could not be checked here, each with the reason."""
+    gaps = [f"{case.op}'s {name} on {device}: {why}" for (device, name), why in run_case(case, devices).items()]
+    wants_results = case.gradient or any(spec.values is not None or spec.span for spec in case.outputs or ())
+    if wants_results and not any(every_kernel(case.op, devices or default_devices())):
+        gaps.append(f"{case.op}'s results: it has no kernel{' on ' + ' or '.join(devices) if devices else ''}")
+    return gaps
 
 
 def _expect_error(case: Case, text: str, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
@@ -63,6 +76,7 @@ def _expect_error(case: Case, text: str, kernels: Sequence[Kernel]) -> dict[Kern
     if not kernels or not all(value.type.is_static for value in g.inputs.values()):
         raise accepted
     fed = build(case, feed_values=True)
+    check_runnable(fed, Binding())
     feeds = draw_feeds(case, fed, Binding(), np.random.default_rng(0))
     unchecked = {}
     for device, name in kernels:
@@ -90,6 +104,7 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
     has_own = not all(kernel.is_builtin for listed in registry.lookup(case.op).kernels.values() for kernel in listed)
     before: list[Feeds] = []
     for binding in bindings if kernels else ():
+        check_runnable(graphs[-1], binding)
         feeds = draw_feeds(case, graphs[-1], binding, rng)
         # Looking for state takes several more runs. It is done at listed sizes, and once for a user's kernels.
         is_last = runs == _RUNS - 1 or not (binding.values or unranked)
@@ -115,8 +130,19 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
 
 
 def _expected(case: Case, binding: Binding, results: Results) -> list[HostArray | None]:
-    arrays = [None if spec.values is None else spec.array(binding) for spec in case.outputs or ()]
-    return [x.reshape(y.shape) if x is not None and x.size == y.size else x for x, y in zip(arrays, results)]
+    """The values that the case gives for each output. A result outside its output's range is a Fault."""
+    arrays: list[HostArray | None] = []
+    for index, (spec, y) in enumerate(zip(case.outputs or (), results)):
+        if (bounds := spec.bounds(binding)) and y.size:
+            is_float = y.dtype in FLOATS
+            low, high = np.array(bounds).astype(y.dtype) if is_float else (bounds[0], bounds[1] - 1)
+            for value in y[~((y >= low) & (y <= high))][:1]:
+                raise Fault("reference", f"output {index} should be {spec.text}, but it holds {value}")
+        x = None if spec.values is None else spec.array(binding)
+        if x is not None and x.size == y.size:
+            x = x.reshape(y.shape if nesting_fits(spec.nesting, y.shape) else spec.nesting)
+        arrays.append(x)
+    return arrays
 
 
 def _expect_gradient(graphs: Sequence[Graph], feeds: Feeds, ran: Sequence[Kernel]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -14,6 +16,8 @@ from opgraph.errors import SpecError
 from opgraph.ir import Requirement
 from opgraph.testing.spec_file import Case, TensorSpec
 
+MOST_ELEMENTS = 2**27
+
 
 def build(case: Case, feed_values: bool = False) -> Graph:
     """The case as a graph of one node. Inputs with values are constants, unless those are to be fed."""
@@ -23,9 +27,7 @@ def build(case: Case, feed_values: bool = False) -> Graph:
     for index, spec in specs.items():
         if spec.values is None or feed_values:
             inputs[index] = g.input(f"input{index}", spec.dtype, spec.shape)
-    mentioned = dims.symbols_of(
-        *(size for spec in specs.values() for size in (*(spec.values or ()), *(spec.span or ())))
-    )
+    mentioned = {name for spec in specs.values() for name in spec.symbols}
     for name in sorted(mentioned - g.draft.knowledge.symbols):
         g.input(f"size {name}", "bool", (name,))
     for condition in case.given:
@@ -33,6 +35,8 @@ def build(case: Case, feed_values: bool = False) -> Graph:
     for index, spec in specs.items():
         if inputs[index] is None:
             inputs[index] = _constant(g, spec)
+        elif spec.values is not None:
+            _check_count(g, spec, g[f"input{index}"])
     op = registry.lookup(case.op).inferer(**case.attributes)
     asks = case.outputs and (op.optional_outputs or op.variadic_outputs)
     results = g.apply(op, *inputs, name="node", outputs=len(case.outputs or ()) if asks else None)
@@ -56,8 +60,7 @@ def at_sizes(case: Case, binding: Binding, feeds: Mapping[str, HostArray]) -> Ca
 
     def static(spec: TensorSpec, feed: HostArray) -> TensorSpec:
         values = None if spec.values is None else tuple(feed.ravel().tolist())
-        span = spec.span and (binding.size(spec.span[0]), binding.size(spec.span[1]))
-        return TensorSpec(spec.text, spec.dtype, feed.shape, values, span)
+        return TensorSpec(spec.text, spec.dtype, feed.shape, values, spec.bounds(binding))
 
     inputs = tuple(spec and static(spec, feeds[f"input{index}"]) for index, spec in enumerate(case.inputs))
     return attrs.evolve(case, inputs=inputs, given=(), sizes=())
@@ -70,12 +73,29 @@ def _constant(g: Graph, spec: TensorSpec) -> Value:
     return value
 
 
+def _check_count(g: Graph, spec: TensorSpec, fed: Value) -> None:
+    count = len(spec.values or ())
+    if fed.type.shape is None or not g.draft.knowledge.facts.proves(math.prod(fed.type.shape) == count):
+        raise SpecError(f"{spec.text!r:.200} has {count} values, so its sizes must be numbers")
+
+
+def check_runnable(g: Graph, binding: Binding) -> None:
+    """Raise a SpecError if a case's tensors are too large to make at these sizes."""
+    for value in (*g.inputs.values(), *g.outputs.values()):
+        if math.prod(max(binding.size(s), 1) for s in value.type.shape or () if binding.covers(s)) > MOST_ELEMENTS:
+            raise SpecError(
+                f"{value.type} is too large to run: a tensor of a spec has at most {MOST_ELEMENTS:,} elements; "
+                "give its sizes names, and they are run small"
+            )
+
+
 def check_types(case: Case, g: Graph) -> None:
+    """Raise a SpecError unless the rule gave the types, requirements and assumptions that the case lists."""
     expected, actual, knowledge = case.outputs or (), list(g.outputs.values()), g.draft.knowledge
     if len(expected) != len(actual):
         raise SpecError(f"expected {len(expected)} outputs, but the rule gives {[value.type for value in actual]}")
     for index, (spec, value) in enumerate(zip(expected, actual)):
-        shape = value.type.shape
+        shape, strangers = value.type.shape, sorted(spec.symbols - knowledge.symbols)
         if spec.shape is None or shape is None:
             matches = spec.shape is shape
         else:
@@ -86,17 +106,31 @@ def check_types(case: Case, g: Graph) -> None:
                 for said, size in zip(spec.shape, shape)
             )
         if not matches or spec.dtype != value.dtype:
-            raise SpecError(f"output {index} should be {spec.text}, but the rule gives {value.type}")
+            hints = [f"; {name} is no size of an input, and an unknown is written ?{name}" for name in strangers]
+            raise SpecError(
+                f"output {index} should be {spec.text}, but the rule gives {value.type}{''.join(hints[:1])}"
+            )
+        for name in strangers:
+            raise SpecError(f"output {index} is {spec.text}, but {name} is no size of an input")
         if spec.has_formulas and not value.tensor.is_known:
             raise SpecError(f"output {index} should be {spec.text}, but inference does not know its values")
+    _check_shared_unknowns(expected, actual, knowledge.facts)
     _check_conditions("requires", case.requires, [r for r in g.requirements if r.node is not None], case.given)
     _check_conditions("assumes", case.assumes, g.assumptions, case.given)
 
 
+def _check_shared_unknowns(expected: Sequence[TensorSpec], actual: Sequence[Value], facts: Facts) -> None:
+    """Sizes that are written `?K` must be provably equal where the names are the same, and only there."""
+    named = [(name, value.shape[axis]) for spec, value in zip(expected, actual) for axis, name in spec.unknowns.items()]
+    for (name, size), (other_name, other_size) in itertools.combinations(named, 2):
+        if facts.proves(size == other_size) != (name == other_name):
+            claim = f"each ?{name} should be one size" if name == other_name else f"?{name} and ?{other_name} differ"
+            raise SpecError(f"{claim}, but the rule gives {[value.type for value in actual]}")
+
+
 def unnamed_symbols(case: Case, g: Graph) -> set[str]:
     """The symbols that the case cannot spell, and writes as `?`."""
-    sizes = [size for spec in case.inputs if spec for size in (*(spec.shape or ()), *(spec.values or ()))]
-    return g.draft.knowledge.symbols - dims.symbols_of(*(size for size in sizes if size is not None))
+    return g.draft.knowledge.symbols.difference(*(spec.symbols for spec in case.inputs if spec))
 
 
 def _check_conditions(
