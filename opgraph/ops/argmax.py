@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from opgraph.builder import Graph, Value
-from opgraph.dtypes import INT64, NUMBERS, DType
-from opgraph.infer import Context, Flag, Operand, Primitive, register_op
+from opgraph.dtypes import INDICES, INT64, NUMBERS, DType
+from opgraph.errors import InferenceError
+from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import reduced_shape
 from opgraph.ir import Shape
 from opgraph.ops.building_blocks.basics import apply, full_like
@@ -29,13 +30,22 @@ class _Search(Primitive):
 
 class _WithValue(_Search):
     keep_dims: bool = False
+    index_type: DTypeAttribute = INT64
+
+    def __attrs_post_init__(self) -> None:
+        if self.index_type not in INDICES:
+            raise InferenceError(f"index_type must be int32 or int64, not {self.index_type}")
 
     def infer_shape(self, ctx: Context, x: Operand) -> tuple[Shape, Shape]:
-        shape = () if x.rank == 0 and self.axis in (0, -1) else self.searched(ctx, x, self.keep_dims)
+        if x.rank == 0 and self.axis in (0, -1):
+            return (), ()
+        shape = self.searched(ctx, x, self.keep_dims)
+        if self.index_type != INT64:
+            ctx.require(x.shape[self.axis] <= 2**31, "an int32 index must reach every position along the axis")
         return shape, shape
 
     def infer_type(self, ctx: Context, x: Operand) -> tuple[DType, DType]:
-        return INT64, x.dtype
+        return self.index_type, x.dtype
 
     def grad(self, g: Graph, dy: Sequence[Value], y: Sequence[Value], x: Value) -> Value:
         """All of it goes to the element that the index names."""

@@ -12,9 +12,9 @@ from opgraph.infer.folding import elements_of
 from opgraph.infer.rules import distinct_axes, int_values, require_rank, size_from_values, vector_values
 from opgraph.ir import Element
 from opgraph.ir.elements import Elements
-from opgraph.ops.building_blocks.basics import apply, reshape_like
+from opgraph.ops.building_blocks.basics import apply, reshape_like, zero_gradient
 
-__all__ = ["Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"]
+__all__ = ["Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "StopGradient", "Transpose", "Unsqueeze"]
 
 
 @register_op("Shape")
@@ -71,6 +71,19 @@ class _View(Primitive):
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, *others: Value | None) -> Value:
         return reshape_like(dy, x)
+
+
+@register_op("StopGradient")
+class StopGradient(_View):
+    """x itself, but a constant to `og.grad`: no gradient flows back through it."""
+
+    grad = zero_gradient
+
+    def infer_shape(self, ctx: Context, x: Operand) -> ir.Shape:
+        return x.shape
+
+    def expand(self, g: Graph, x: Value) -> Value:
+        return apply("Identity", x)
 
 
 @register_op("Flatten")
@@ -182,7 +195,9 @@ class Reshape(_View):
         total = ctx.simplify(dims.product(size for axis, size in enumerate(x.shape) if axis not in kept))
         rest = dims.product(size for axis, size in others.items() if axis not in kept)
         why = "the -1 in shape is ambiguous when another size is 0"
-        ctx.require(ctx.assume(rest >= 1, why), why)
+        if not ctx.assume(rest >= 1, why):
+            ctx.require(not ctx.known(rest <= 0), why)
+            return None
         ctx.require(total % rest == 0, f"x has {x.size} elements, which must fill {ir.types.format_shape(sizes)}")
         return total // rest
 

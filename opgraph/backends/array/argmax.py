@@ -48,8 +48,9 @@ class WithValue(KernelMod):
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
     ) -> None:
         [x], [index, value], inner = inputs, outputs, self._shape[2]
-        index[...] = first_winner(stream.xp, x.reshape(self._shape), 1, self.op.largest).reshape(index.shape)
-        value[...] = x.take((index if inner == 1 else index * inner) + self._starts)
+        winner = first_winner(stream.xp, x.reshape(self._shape), 1, self.op.largest).reshape(index.shape)
+        index[...] = winner  # perhaps narrowed to int32, in which an offset could overflow
+        value[...] = x.take((winner if inner == 1 else winner * inner) + self._starts)
 
 
 @array_kernel("ArgMax", "ArgMin")

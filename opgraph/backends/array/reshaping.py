@@ -7,7 +7,7 @@ from opgraph.backends.array.common import View, array_kernel
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.dtypes import INT64
 
-array_kernel("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")(View)
+array_kernel("Flatten", "Identity", "Reshape", "Squeeze", "StopGradient", "Unsqueeze")(View)
 
 
 @array_kernel("Shape")
