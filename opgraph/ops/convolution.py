@@ -141,7 +141,7 @@ class DeformConv(Convolution):
         def coordinate(shape: Sequence[Size], axis: int) -> Value:
             """Of each cell of a block, in row-major order."""
             cells: Value = g.apply("Range", 0, dims.product(shape), 1)
-            return cells / dims.product(shape[axis + 1 :]) % shape[axis]
+            return apply("Mod", apply("Div", cells, dims.product(shape[axis + 1 :])), shape[axis])
 
         for axis, window in enumerate(self.windows(x.shape[2:], kernel)):
             taps = apply("Unsqueeze", coordinate(kernel, axis) * window.dilation - window.before, [1])

@@ -128,7 +128,7 @@ class GroupNormalization(_Stashing):
 
     @at_full_precision
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, scale: Value, bias: Value) -> tuple[Value, ...]:
-        members = apply("Shape", x, start=1, end=2) / self.num_groups
+        members = apply("Div", apply("Shape", x, start=1, end=2), self.num_groups)
         shape = apply(
             "Concat", apply("Shape", x, end=1), [self.num_groups], members, apply("Shape", x, start=2), axis=0
         )

@@ -178,7 +178,7 @@ class MaxPoolWithArgmaxV2(_ArgmaxPool):
         steps = {"strides": self.strides or self.kernel_size, "dilations": self.dilation}
         pool = MaxPoolND(kernel_shape=self.kernel_size, pads=self.pads * 2, ceil_mode=self.ceil_mode, **steps)
         y, indices = pool(x, outputs=2)
-        return y, apply("Cast", indices % (sizes_at(x, 2) * sizes_at(x, 3)), to=self.argmax_type)
+        return y, apply("Cast", apply("Mod", indices, sizes_at(x, 2) * sizes_at(x, 3)), to=self.argmax_type)
 
     def grad(self, g: Graph, dy: tuple[Value, None], y: tuple[Value, Value], x: Value) -> Any:
         return recast(self, MaxPoolGradWithArgmaxV2)(x, dy[0], y[1])

@@ -113,7 +113,7 @@ class DequantizeLinear(Scaling):
             return [None, reshape_like(apply("ReduceSum", terms), scale)]
         axis = self.axis if self.axis < 0 else self.axis - len(x.shape)
         if self.block_size:
-            blocks = apply("Range", 0, sizes_at(x, axis), 1) / self.block_size
+            blocks = apply("Div", apply("Range", 0, sizes_at(x, axis), 1), self.block_size)
             return [None, gathered_back(terms, scale, blocks, axis)]
         return [None, sum_over(terms, [other for other in range(-len(x.shape), 0) if other != axis], keepdims=False)]
 

@@ -71,8 +71,8 @@ class DFT(Primitive):
         length = sizes_at(y if self.inverse else x, axes) if dft_length is None else flat(_scalar(dft_length))
         back = apply("DFT", dy, _scalar(length), axis, inverse=not self.inverse)
         if self.inverse and self.onesided:  # a bin stands for its mirror image too, unless it is its own
-            paired = apply("Pad", apply("Slice", back, [1], (length + 1) / 2, axes), [1, 0], None, axes)
-            bins = apply("Slice", back, [0], length / 2 + 1, axes)
+            paired = apply("Pad", apply("Slice", back, [1], apply("Div", length + 1, 2), axes), [1, 0], None, axes)
+            bins = apply("Slice", back, [0], apply("Div", length, 2) + 1, axes)
             back = cut_or_padded_like(bins, x) + cut_or_padded_like(paired, x)
         scale = size_as_float(length, dy)
         return cut_or_padded_like(back / scale if self.inverse else back * scale, x)  # for a real x, the real part

@@ -37,14 +37,14 @@ class Taps:
     def linear(cls, position: Value) -> Taps:
         cells, fraction = _around(position, [0, 1])
         slopes = position.graph.constant([-1, 1], position.dtype)
-        return cls(cells, fraction * slopes + [1, 0], slopes)
+        return cls(cells, fraction * slopes + position.graph.constant([1, 0], position.dtype), slopes)
 
     @classmethod
     def cubic(cls, position: Value) -> Taps:
         """Keys' filter with a = -0.75. The weight of each tap is a polynomial in the fraction."""
         cells, t = _around(position, [-1, 0, 1, 2])
-        cubes, squares = [-0.75, 1.25, -1.25, 0.75], [1.5, -2.25, 1.5, -0.75]
-        firsts, constants = [-0.75, 0, 0.75, 0], [0, 1, 0, 0]
+        table = [-0.75, 1.25, -1.25, 0.75], [1.5, -2.25, 1.5, -0.75], [-0.75, 0, 0.75, 0], [0, 1, 0, 0]
+        cubes, squares, firsts, constants = (t.graph.constant(row, t.dtype) for row in table)
         weights = ((t * cubes + squares) * t + firsts) * t + constants
         return cls(cells, weights, ((t * 1.5 * cubes + squares) * t) * 2 + firsts)
 
@@ -52,7 +52,7 @@ class Taps:
 def _around(position: Value, steps: Sequence[int]) -> tuple[Value, Value]:
     position = apply("Unsqueeze", position, [-1])
     low = apply("Floor", position)
-    return low + steps, position - low
+    return low + low.graph.constant(steps, low.dtype), position - low
 
 
 class Reading:
