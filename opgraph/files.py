@@ -13,13 +13,13 @@ from pathlib import Path
 from opgraph.errors import ModelError, OpGraphError
 
 
-def decode_text(data: bytes, label: str, error_type: type[OpGraphError]) -> str:
+def decode_text(data: bytes, label: str, error_type: type[OpGraphError], errors: str = "strict") -> str:
     """Return a user's file as text, with plain line ends. It may be UTF-8 or UTF-16, with a byte-order mark or not.
 
-    Anything else raises `error_type`, with a message that calls the file `label`.
+    Anything else raises `error_type`, with a message that calls the file `label`. `errors` is as in `open`.
     """
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise error_type(f"{label}: line {line} is not {error.encoding.upper()}; save the file as UTF-8") from None
