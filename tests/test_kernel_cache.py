@@ -1,19 +1,26 @@
 """The disk cache of compiled loops, as fresh processes meet it."""
 
+import errno
 import io
 import os
+import pathlib
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from opgraph.backends.cache import cache_folder, cached_build
 from opgraph.backends.cpu.native import library
+from opgraph.backends.cpu.native.host import host
 
 SCRIPT = """
 import os, sys
 if "read-only" in sys.argv:
     os.access = lambda path, mode: not mode & os.W_OK  # root ignores permissions
+if "configured off" in sys.argv:
+    import numba
+    numba.config.DISABLE_JIT = True
 import numpy as np, opgraph as og
 x = np.arange(5000, dtype="float32")
 assert (og.ops.Neg()(x) == -x).all()
@@ -21,8 +28,8 @@ print("compiled" if "numba" in sys.modules else "loaded")
 """
 
 
-def start(cache, *arguments):
-    environment = {**os.environ, "OPGRAPH_CACHE_DIR": str(cache)}
+def start(cache, *arguments, **variables):
+    environment = {**os.environ, **variables, "OPGRAPH_CACHE_DIR": str(cache)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-c", SCRIPT, *arguments], env=environment, text=True, **pipes)
 
@@ -84,3 +91,91 @@ def test_a_compile_shows_on_a_terminal_and_leaves_no_trace(monkeypatch):
     shown, blank, rest = terminal.getvalue().split("\r")
     assert "compiling kernel" in shown
     assert (blank, rest) == (" " * len(shown), "")
+
+
+def write_a_file(folder):
+    (folder / "file").write_text("built")
+
+
+def fill_the_disk(folder):
+    (folder / "half").write_text("x")
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o027, 0o077])
+def test_an_entry_has_the_mode_that_the_umask_gives(umask, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGRAPH_CACHE_DIR", str(tmp_path))
+    before = os.umask(umask)
+    try:
+        folder = cached_build(["key"], write_a_file)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in (folder, folder / "file")] == [0o777 & ~umask, 0o666 & ~umask]
+
+
+def test_a_build_that_the_cache_has_no_room_for_goes_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGRAPH_CACHE_DIR", str(tmp_path))
+    folder = cached_build([str(tmp_path)], lambda to: (fill_the_disk if to.parent == tmp_path else write_a_file)(to))
+    assert (folder / "file").read_text() == "built"
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cache_that_is_no_folder_is_passed_over(tmp_path, monkeypatch):
+    write_a_file(tmp_path)
+    monkeypatch.setenv("OPGRAPH_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert (cached_build([str(tmp_path)], write_a_file) / "file").read_text() == "built"
+
+
+def test_a_loop_that_no_disk_has_room_for_is_compiled_once_and_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGRAPH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(pathlib.Path, "write_bytes", lambda path, data: fill_the_disk(path.parent))
+    assert library._object_code("homeless", iter([b"code"]).__next__) == b"code"
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_variables_that_place_the_cache_in_order(monkeypatch):
+    places = {"OPGRAPH_CACHE_DIR": "/a", "NUMBA_CACHE_DIR": "/b", "XDG_CACHE_HOME": "/c", "HOME": "/d"}
+    for name, folder in places.items():
+        monkeypatch.setenv(name, folder)
+    for name, expected in zip(places, ["/a", "/b/opgraph", "/c/opgraph", "/d/.cache/opgraph"]):
+        assert str(cache_folder()) == expected
+        monkeypatch.delenv(name)
+
+
+def test_with_numba_turned_off_the_plain_kernels_run(tmp_path):
+    assert finish(start(tmp_path, NUMBA_DISABLE_JIT="1")) == "loaded"
+    assert not contents(tmp_path)
+
+
+@pytest.mark.slow
+def test_numba_may_be_turned_off_by_its_configuration(tmp_path):
+    finish(start(tmp_path, "configured off"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variables",
+    [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_OPT": "0", "NUMBA_BOUNDSCHECK": "1"}],
+    ids=str,
+)
+def test_code_made_under_other_settings_of_numbas_is_kept_apart(variables, raced, tmp_path):
+    cache = shutil.copytree(raced, tmp_path / "cache")
+    assert [finish(start(cache, **variables)) for _ in range(2)] == ["compiled", "loaded"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "cpu", "lanes"),
+    [
+        ({"NUMBA_CPU_NAME": "generic"}, "generic", 4),
+        ({"NUMBA_CPU_NAME": "haswell"}, "haswell", host().lanes),  # as in Numba, a name alone keeps the features
+        ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}, "haswell", 8),
+        ({"NUMBA_CPU_FEATURES": ""}, host().cpu, 4),
+        ({"NUMBA_ENABLE_AVX": "0"}, host().cpu, 4),
+    ],
+)
+def test_numbas_variables_choose_the_processor(variables, cpu, lanes, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    chosen = host.__wrapped__()
+    assert (chosen.cpu, chosen.lanes) == (cpu, lanes)

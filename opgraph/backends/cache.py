@@ -14,36 +14,53 @@ from pathlib import Path
 
 
 def cached_build(inputs: Iterable[str], build: Callable[[Path], None]) -> Path:
-    """The folder that `build` filled, now or earlier. `inputs` is everything that its contents depend on."""
-    root, name = _root(), hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
-    if not os.path.isdir(root / name) and not _is_writable(root):  # a read-only cache still serves what it has
-        root = _temporary_root()
-    folder = root / name
-    if not folder.is_dir():
-        scratch = Path(tempfile.mkdtemp(prefix="building-", dir=root))
+    """Returns a folder that `build` filled, now or earlier. `inputs` is everything that its contents depend on.
+
+    If the cache cannot take the files, they go to a temporary folder, which lasts as long as the process.
+    `build` must raise OSError when it cannot write.
+    """
+    name = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
+    folder = cache_folder() / name
+    if os.access(folder, os.R_OK | os.X_OK):
+        return folder
+    with contextlib.suppress(OSError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if os.access(folder.parent, os.W_OK):
+            return _build_atomically(folder, build)
+    folder = _temporary_folder(os.getpid()) / name
+    return folder if folder.is_dir() else _build_atomically(folder, build)
+
+
+def cache_folder() -> Path:
+    """Returns the folder that holds the cache. It may not exist yet."""
+    caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("OPGRAPH_CACHE_DIR") or Path(caches, "opgraph"))).absolute()
+
+
+def _build_atomically(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Builds beside the folder and then renames, so that no process sees half a build."""
+    partial = folder.with_name(f"building-{os.urandom(8).hex()}")
+    try:
+        partial.mkdir()  # with the umask's mode: mkdtemp would shut out the other users of a shared cache
+        build(partial)
         try:
-            build(scratch)
-            # The rename is atomic, so nobody sees half a build. It fails if another process got there first.
-            with contextlib.suppress(OSError):
-                scratch.rename(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            partial.rename(folder)
+        except OSError:
+            if not os.access(folder, os.R_OK | os.X_OK):  # or else another process got there first
+                raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
-def _root() -> Path:
-    user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("OPGRAPH_CACHE_DIR") or Path(user_caches, "opgraph")).absolute()
-
-
-def _is_writable(root: Path) -> bool:
-    with contextlib.suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    return os.path.isdir(root) and os.access(root, os.W_OK)
-
-
 @functools.cache
-def _temporary_root() -> Path:
-    root = tempfile.mkdtemp(prefix="opgraph-")
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return Path(root)
+def _temporary_folder(process: int) -> Path:
+    """Returns a folder that is removed when that process exits, and not when a forked child does."""
+    folder = tempfile.mkdtemp(prefix="opgraph-")
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)

@@ -8,16 +8,19 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core.compiler_lock import global_compiler_lock
 
 from opgraph.backends.cpu.native.numba_types import I32, I64, Pointer, llvm_stored
+from opgraph.backends.kernel import Decline
 
 Kind = str | int  # of an argument: "int", "float", a dtype's name for a pointer, or a constant to specialise on
 
 
 def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any, source: str = "") -> bytes:
-    """Object code that defines `int64 symbol(int64* arguments, int64 start, int64 stop, int64 worker)`."""
+    """Returns object code that defines `int64 symbol(int64* arguments, int64 start, int64 stop, int64 worker)`."""
+    if config.DISABLE_JIT:  # by a program, or by .numba_config.yaml
+        raise Decline("Numba's DISABLE_JIT is set")
     function = _generated(name, source) if source else pkgutil.resolve_name(name)
     parameters = (types.int64, types.int64, types.int64, *map(_numba_type, kinds))
     with global_compiler_lock:
@@ -40,7 +43,7 @@ def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any, so
 
 
 def _generated(name: str, source: str) -> Any:
-    """The loop that a kernel's own source defines. That source never holds text from a model."""
+    """Runs generated source, and returns the loop that it defines. That source never holds text from a model."""
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(source, namespace)
     return namespace[name.partition(":")[2]]
@@ -53,7 +56,7 @@ def _numba_type(kind: Kind) -> Any:
 
 
 def _entry(symbol: str, target: str, parameters: Sequence[Any]) -> Any:
-    """Unpacks the arguments, and calls the loop as Numba does: with room for its result and for an exception."""
+    """Returns a module whose one function unpacks the arguments and calls the loop, by Numba's convention."""
     module = ir.Module()
     entry = ir.Function(module, ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64]), symbol)
     builder = ir.IRBuilder(entry.append_basic_block())

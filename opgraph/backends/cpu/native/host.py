@@ -24,7 +24,7 @@ class Host:
     @functools.cached_property
     def lanes(self) -> int:
         """How many float32 fit in a vector register."""
-        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+        return 16 if self.has("avx512f") else 8 if self.has("avx") or self.has("avx2") else 4
 
     @functools.cached_property
     def converts_float16(self) -> bool:
@@ -33,9 +33,21 @@ class Host:
 
 @functools.cache
 def host() -> Host:
-    """Numba's own variables choose another target, such as the oldest processor that shares a cache."""
+    """Returns the processor to compile for. Numba's variables change it exactly as they change Numba's."""
     import llvmlite.binding as llvm
 
-    cpu = os.environ.get("NUMBA_CPU_NAME")
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu else llvm.get_host_cpu_features().flatten())
-    return Host(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), features)
+    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else _own_features()
+    return Host(llvm.get_process_triple(), cpu, features)
+
+
+def _own_features() -> str:
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    if os.environ.get("NUMBA_ENABLE_AVX") != "0" or not features.get("avx"):
+        return str(features.flatten())
+    features.update({name: False for name in features if name.startswith(("avx", "f16c"))})
+    return f"{features.flatten()},-avx"  # last, so that it also turns off the features that imply it

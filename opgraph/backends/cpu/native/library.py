@@ -17,8 +17,11 @@ from typing import Any
 
 from opgraph.backends.cache import cached_build
 from opgraph.backends.cpu.native.host import host
+from opgraph.backends.kernel import Decline
 
 _NEVER_COMPILED = ("kernel.py", "pool.py")  # they only call loops, so an edit there keeps the cache
+# Numba's variables that change the code it makes, other than those that `host` reads.
+_CODE_VARIABLES = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO", "ENABLE_PROFILING")
 
 _lock = threading.RLock()
 _addresses: dict[tuple[Any, ...], int] = {}
@@ -29,9 +32,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def address_of(name: str, kinds: tuple[str | int, ...], source: str = "") -> int:
-    """Where the loop "module:function" is, compiled for these kinds of argument. It serves all sizes.
+    """Returns the address of the loop "module:function", compiled for these kinds of argument and for any size.
 
-    Generated `source` stands in for the module.
+    Generated `source` stands in for the module. Raises Decline if the user has turned Numba's compiler off.
     """
     found = _addresses.get(key := (name, kinds, source))
     if found is None:
@@ -43,6 +46,8 @@ def address_of(name: str, kinds: tuple[str | int, ...], source: str = "") -> int
 def _load(name: str, kinds: tuple[str | int, ...], source: str) -> int:
     import llvmlite.binding as llvm
 
+    if os.environ.get("NUMBA_DISABLE_JIT", "").strip("0 "):  # with a warm cache too, which never imports Numba
+        raise Decline("NUMBA_DISABLE_JIT is set")
     symbol = "loop_" + hashlib.sha256(repr((name, kinds, source, _fingerprint())).encode()).hexdigest()[:32]
 
     def compile() -> bytes:
@@ -59,29 +64,32 @@ def _load(name: str, kinds: tuple[str | int, ...], source: str) -> int:
 
 
 def _object_code(symbol: str, compile: Callable[[], bytes]) -> bytes:
-    """Damaged code would crash the process, so only bytes that match the digest beside them are ever returned."""
+    """Returns the code from the cache, or else compiles it, and saves it if the disk allows.
+
+    Damaged code would crash the process, so saved bytes are used only if they match the digest beside them.
+    """
+    compiled = functools.cache(compile)
 
     def digest(code: bytes) -> bytes:
         return hashlib.sha256(symbol.encode() + code).digest()
 
-    def save(folder: Path, code: bytes) -> None:
-        (folder / "loop.o").write_bytes(code)
-        (folder / "loop.sha256").write_bytes(digest(code))
+    def save(folder: Path) -> None:
+        (folder / "loop.o").write_bytes(compiled())
+        (folder / "loop.sha256").write_bytes(digest(compiled()))
 
-    folder = cached_build([symbol], lambda folder: save(folder, compile()))
     with contextlib.suppress(OSError):
-        code = (folder / "loop.o").read_bytes()
-        if digest(code) == (folder / "loop.sha256").read_bytes():
-            return code
-    code = compile()
-    with contextlib.suppress(OSError):  # a process that reads half of this repair compiles for itself
-        save(folder, code)
-    return code
+        folder = cached_build([symbol], save)
+        with contextlib.suppress(FileNotFoundError):
+            code = (folder / "loop.o").read_bytes()
+            if digest(code) == (folder / "loop.sha256").read_bytes():
+                return code
+        save(folder)  # a process that reads half of this repair compiles for itself
+    return compiled()
 
 
 @contextlib.contextmanager
 def _progress(name: str) -> Iterator[None]:
-    """On a terminal, one line that is gone again afterwards."""
+    """Shows a line on a terminal while a loop compiles, and erases it afterwards."""
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     line = f"opgraph: compiling kernel {next(_compiles)}, for this and later runs: {name}"[:79]
     if on_terminal:
@@ -95,8 +103,10 @@ def _progress(name: str) -> Iterator[None]:
 
 @functools.cache
 def _fingerprint() -> str:
-    """Covers the source of every loop and helper, so that no edit is ever served stale code."""
-    digest = hashlib.sha256(repr((host(), *map(importlib.metadata.version, ("numba", "llvmlite")))).encode())
+    """Returns a digest of the processor, the compiler, its settings, and the source of every loop and helper."""
+    versions = [importlib.metadata.version(package) for package in ("numba", "llvmlite")]
+    settings = [os.environ.get(f"NUMBA_{name}") for name in _CODE_VARIABLES]
+    digest = hashlib.sha256(repr((host(), versions, settings)).encode())
     for folder in ("native", "loops"):
         for path in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
             if path.name not in _NEVER_COMPILED:
