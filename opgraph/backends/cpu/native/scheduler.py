@@ -14,6 +14,7 @@ from numba import types
 
 from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.layout import (
+    BUSY,
     CHUNKS,
     FAULT,
     GENERATION,
@@ -102,6 +103,7 @@ def _call(function: Any, arguments: Any, start: Any, stop: Any, worker: Any) -> 
 
 @inline
 def _drain(state: Ptr, threads: int, worker: int) -> None:
+    """Claims and runs chunks until none is left: this worker's own first, and then the others'."""
     for turn in range(threads):
         owner = (worker + turn) % threads
         left = _read(state, UNCLAIMED + owner * LINE)
@@ -118,10 +120,14 @@ def _drain(state: Ptr, threads: int, worker: int) -> None:
 
 @loop
 def run(count: int, threads: int, _: int, task: Ptr, state: Ptr) -> int:
-    """Run tasks in turn. Returns 0, or one more than the number of the task that reported a fault."""
+    """Runs tasks in turn. Returns 0, or one more than the number of the task that reported a fault.
+
+    A caller that finds the pool busy works alone. The pool is taken and given back here, where Ctrl-C cannot strike.
+    """
+    has_pool, failed = threads > 1 and _replace(state, BUSY, 0, 1), 0
     for number in range(count):
         chunks = task[CHUNKS]
-        if threads == 1 or chunks == 1:
+        if not has_pool or chunks == 1:
             fault = _call(task[LOOP], task + HEADER, 0, task[UNITS], 0)
         else:
             state[TASK], state[UNFINISHED], state[FAULT] = _address_of(task), chunks, 0
@@ -135,9 +141,12 @@ def run(count: int, threads: int, _: int, task: Ptr, state: Ptr) -> int:
                 spins = _wait(spins)
             fault = state[FAULT]
         if fault:
-            return number + 1
+            failed = number + 1
+            break
         task += task[LENGTH]
-    return 0
+    if has_pool:
+        _fetch_add(state, BUSY, -1)
+    return failed
 
 
 @loop
