@@ -1,4 +1,4 @@
-"""DLPack tensors as NumPy arrays, bfloat16 included, which NumPy itself refuses."""
+"""Reads other libraries' tensors through DLPack, also in bfloat16, which NumPy itself refuses."""
 
 from __future__ import annotations
 
@@ -40,7 +40,26 @@ class _AsUint16:
         return self._capsule
 
 
+def exportable(tensor: Any) -> Any:
+    """Returns the tensor, or a copy of it, whose memory holds the values that it stands for. Raises BufferError.
+
+    PyTorch exports a lazily negated view without its sign, and a tensor that has no memory as a null pointer, for
+    which NumPy makes an array of garbage.
+    """
+    if not hasattr(tensor, "resolve_neg"):
+        return tensor
+    try:
+        has_memory = tensor.untyped_storage().data_ptr() or not tensor.numel()
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise BufferError("it has no dense memory of its own; make it an ordinary tensor first")
+    return tensor.resolve_neg()
+
+
 def from_dlpack(tensor: Any) -> HostArray:
+    """Returns a NumPy view of another library's tensor in host memory."""
+    tensor = exportable(tensor)
     try:
         return np.from_dlpack(tensor)
     except (BufferError, RuntimeError):
