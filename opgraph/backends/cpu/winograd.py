@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from opgraph.backends.cpu.channels_last import Conv, grid
+from opgraph.backends.cpu.channels_last import Conv, grid, with_spares
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
 from opgraph.backends.cpu.matrix import pack_weights, panel_width, row_starts
 from opgraph.backends.cpu.native.kernel import PACKED, Task, round_up
@@ -22,7 +22,7 @@ _BLOCK_FLOATS = 64 * 1024  # of transformed patches, which stay in the second-le
 _FEWEST_PATCHES = 32  # with fewer, reading the larger weights costs more than is saved
 
 
-@register_kernel("_Conv", priority=TUNED + 1, name="winograd")
+@register_kernel("_Conv", dtypes=[FLOAT32], priority=TUNED + 1, name="winograd")
 class Winograd(Conv):
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         super().init(inputs, outputs)
@@ -34,15 +34,15 @@ class Winograd(Conv):
             raise Decline("it needs at least 32 filters and channels, the channels a multiple of 16")
 
     def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
-        """A panel for each of the 16 positions, for each group of filters in turn."""
+        """Returns the transformed weights: a panel for each of the 16 positions, for each group of filters in turn."""
         transformed = np.kron(_FILTER, _FILTER) @ w.reshape(-1, 9).T
         biases = np.zeros((16, len(w)), np.float32)
         biases[_IN_EVERY_OUTPUT] = 0 if bias is None else bias
         return pack_weights(transformed.reshape(16, *w.shape[:2]).transpose(0, 2, 1), biases, groups_inside=True)
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        (x, _, _, residual), [y] = inputs, outputs
-        rows, columns = (attrs.evolve(w, after=w.after + w.count % 2) for w in self.windows(inputs))
+        (x, w, _, residual), [y] = inputs, outputs
+        rows, columns = (attrs.evolve(axis, after=axis.after + axis.count % 2) for axis in self.windows(inputs))
         images, height, width, filters = y.shape
         channels, down, across = x.shape[-1], -(-height // 2), -(-width // 2)
         patches = images * down * across
@@ -57,7 +57,9 @@ class Winograd(Conv):
         block = max(_BLOCK_FLOATS // (16 * channels), 30)
         blocks = max(min(round_up(-(-patches // block), self.workers), patches // TILE_ROWS), 1)
         most = -(-patches // blocks) + TILE_ROWS
-        scratch = self.scratch_each(FLOAT32, 16 * (most * channels + (most + 2) * panel_width()))
-        layout = (corners, targets, row_starts(most, channels), patches, blocks, pitch, channels, filters)
-        arguments = (x, PACKED, y, *layout, *scratch, *self.epilogue(y, residual))
+        direct_panel = (9 * channels + 1) * panel_width()
+        scratch = self.scratch_each(FLOAT32, 16 * (most * channels + (most + 2) * panel_width()) + direct_panel)
+        direct = (with_spares(grid((2, pitch), (2, channels))), grid((3, pitch)), _IN_EVERY_OUTPUT)
+        layout = (corners, targets, row_starts(most, channels), *direct, patches, blocks, pitch, channels, filters)
+        arguments = (x, PACKED, w, y, *layout, *scratch, *self.epilogue(y, residual))
         return [*tasks, Task("winograd:convolve", blocks, y.size * channels, arguments)]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opgraph.backends.cpu.native.simd import Function, Vec, absolute, fma, inline, reinterpret, where
+from opgraph.backends.cpu.native.simd import Function, Vec, absolute, fma, inline, reinterpret, sqrt, where
 
 LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # so few bits that any exponent's multiple of it is exact
@@ -59,6 +59,12 @@ def clip(x: Vec, low: float, high: float) -> Vec:
 
 
 @inline
+def pow_half(x: Vec) -> Vec:
+    """x**0.5 as C's pow has it. Unlike a square root, it is 0 at -0 and inf at -inf."""
+    return where(x == -math.inf, math.inf, sqrt(x) + 0.0)
+
+
+@inline
 def _power_of_two(rounded: Vec) -> Vec:
     return reinterpret(reinterpret(rounded) << 23)
 
@@ -94,8 +100,14 @@ def erf(x: Vec) -> Vec:
 
 @inline
 def gated(x: Vec, gate: Vec) -> Vec:
-    """x * gate, where a gate of 0 closes on -inf too."""
+    """x * gate, except that -inf * 0 is 0, the limit of every gated activation."""
     return where(x < _FINITE_MIN, _FINITE_MIN, x) * gate
+
+
+@inline
+def nan_for_minus_inf(x: Vec) -> Vec:
+    """x with NaN in place of -inf. A gated activation of this gives what the plain product x * gate does."""
+    return where(x == -math.inf, math.nan, x)
 
 
 @inline

@@ -1,15 +1,28 @@
 """3x3 convolution by Winograd's F(2x2, 3x3): 16 multiplications for four outputs, in place of 36.
 
 This small form rounds about as the direct sum does, and each output still depends on its own window alone, so a NaN
-spreads no further. An infinity in the input may come out as NaN.
+spreads no further. But it adds and subtracts inputs, which turns an infinity into NaN and can overflow where the direct
+sum does not. So a patch with an output that is not finite is computed again, by the direct sum.
 """
 
 from __future__ import annotations
 
 from opgraph.backends.cpu.loops.epilogue import finish
-from opgraph.backends.cpu.loops.matrix import tile, tile_rows
+from opgraph.backends.cpu.loops.matrix import TILE, tile, tile_rows
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.native.simd import LANES, WIDE, Ptr, Vec, inline, load, load_wide, loop, store
+from opgraph.backends.cpu.native.simd import (
+    LANES,
+    WIDE,
+    Ptr,
+    Vec,
+    any_lane,
+    inline,
+    load,
+    load_wide,
+    local_floats,
+    loop,
+    store,
+)
 
 
 @inline
@@ -42,10 +55,35 @@ def _transform_patch(target: Ptr, plane: int, patch: Ptr, pitch: int, channels: 
 
 
 @inline
-def _gather(products: Ptr, step: int, second: int) -> Vec:
-    """Of four products in a line, the first output or the second."""
-    left, right = load_wide(products, step), load_wide(products, 2 * step)
-    return left - right - load_wide(products, 3 * step) if second else load_wide(products, 0) + left + right
+def _gather(m0: Vec, m1: Vec, m2: Vec, m3: Vec) -> tuple[Vec, Vec]:
+    return m0 + m1 + m2, m1 - m2 - m3
+
+
+@inline
+def _gather_line(line: Ptr, step: int) -> tuple[Vec, Vec]:
+    return _gather(load_wide(line, 0), load_wide(line, step), load_wide(line, 2 * step), load_wide(line, 3 * step))  # type: ignore[no-any-return]
+
+
+@inline
+def _gather_patch(outputs: Ptr, products: Ptr, plane: int) -> bool:
+    """Writes a patch's four outputs, from its 16 products. Returns whether they are finite, and their sum too."""
+    a, b = _gather_line(products, plane), _gather_line(products + 4 * plane, plane)
+    c, d = _gather_line(products + 8 * plane, plane), _gather_line(products + 12 * plane, plane)
+    left, right = _gather(a[0], b[0], c[0], d[0]), _gather(a[1], b[1], c[1], d[1])
+    _store_column(outputs, WIDE, (left[0], right[0], left[1], right[1]))
+    total = (left[0] + right[0]) + (left[1] + right[1])
+    return not any_lane(total - total != 0.0)
+
+
+@inline
+def _pack_direct(panel: Ptr, biases: Ptr, w: Ptr, channels: int, filters: int) -> None:
+    """Writes the panel of the direct sum, for the first WIDE filters of w, which is [filters, channels, 3, 3]."""
+    store(panel, 0, load_wide(biases, 0))
+    for step in range(9 * channels):
+        for i in range(WIDE):
+            panel[(1 + step) * WIDE + i] = (
+                w[(i * channels + step % channels) * 9 + step // channels] if i < filters else 0
+            )
 
 
 @loop
@@ -55,10 +93,14 @@ def convolve(
     worker: int,
     x: Ptr,
     packed: Ptr,
+    w: Ptr,
     y: Ptr,
     corners: Ptr,
     targets: Ptr,
     starts: Ptr,
+    pixels: Ptr,
+    lines: Ptr,
+    bias_position: int,
     patches: int,
     blocks: int,
     pitch: int,
@@ -75,11 +117,13 @@ def convolve(
     """A unit is a block of 4x4 patches of the padded x, which begin at `corners`.
 
     `targets` has each patch's four offsets in y, or -1 past the edge. `starts` are the rows of a transformed block.
+    For the direct sum, `pixels` has where a patch's four windows begin, and `lines` where a window's three lines do.
     """
     most = -(-patches // blocks) + TILE_ROWS
     plane, product_plane, panel_size = most * channels + WIDE, (most | 1) * WIDE, (channels + 1) * WIDE
     transformed = scratch + worker * size
     products, pace = transformed + 16 * plane, -(-WIDE * TILE_ROWS // (most - TILE_ROWS))
+    direct, outputs = products + 16 * product_plane, local_floats(TILE)
     for block in range(start, stop):
         first = block * patches // blocks
         count = (block + 1) * patches // blocks - first
@@ -87,6 +131,7 @@ def convolve(
             _transform_patch(transformed + i * channels, plane, x + corners[first + min(i, count - 1)], pitch, channels)
         panel = packed
         for column in range(0, filters, WIDE):
+            biases, has_direct = panel + bias_position * panel_size, False
             for position in range(16):
                 row, coming = 0, panel + panel_size
                 while row < count:
@@ -107,26 +152,15 @@ def convolve(
                     coming += pace * channels
                 panel += panel_size
             for i in range(count):
-                for across in range(2):
-                    m0, m1, m2, m3 = (
-                        _gather(products + i * WIDE, product_plane, across),
-                        _gather(products + (i * WIDE + 4 * product_plane), product_plane, across),
-                        _gather(products + (i * WIDE + 8 * product_plane), product_plane, across),
-                        _gather(products + (i * WIDE + 12 * product_plane), product_plane, across),
-                    )
-                    for down in range(2):
-                        index = targets[4 * (first + i) + 2 * down + across]
-                        if index >= 0:
-                            total = m1 - m2 - m3 if down else m0 + m1 + m2
-                            finish(
-                                y,
-                                index + column,
-                                filters - column,
-                                total,
-                                residual,
-                                has_residual,
-                                activation,
-                                low,
-                                high,
-                            )
+                if not _gather_patch(outputs, products + i * WIDE, product_plane):
+                    if not has_direct:
+                        _pack_direct(direct, biases, w + column * channels * 9, channels, filters - column)
+                        has_direct = True
+                    tile(outputs, x + corners[first + i], pixels, lines, 3, 3 * channels, direct, direct, 0, 4)
+                for pixel in range(4):
+                    index, total = targets[4 * (first + i) + pixel], load_wide(outputs, pixel * WIDE)
+                    if index >= 0:
+                        finish(
+                            y, index + column, filters - column, total, residual, has_residual, activation, low, high
+                        )
     return 0
