@@ -74,6 +74,9 @@ class KernelMod:
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         """Called once, with dtypes and constant inputs: the place to pack weights."""
 
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        """Compile all the code that any size can need. Here a `shape` holds formulas, or is None for any rank."""
+
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[TensorType] | None:
         """Called on a shallow copy for each set of shapes. Returns the types of the workspace arrays it needs."""
         return None

@@ -88,13 +88,15 @@ class _Attending(NativeKernel):
         return Task("attention:attend", batch * heads * -(-queries // block), cost, arguments)
 
 
-@numba_kernel("_Attention")
+@numba_kernel("_Attention", dtypes=[FLOAT32])
 class Recognised(_Attending):
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         op = self.op
         q, k, v = map(_Heads.of, inputs, (op.q_perm, op.k_perm, op.v_perm))
         y, keys = _Heads.of(outputs[0], map(op.out_perm.index, range(4))), v.shape[2]
-        if not q.shape[:2] == k.shape[:2] == v.shape[:2] or y.shape[:3] != q.shape[:3] or k.shape[3] != keys:
+        batch, heads = k.shape[:2]
+        shares_heads = q.shape[0] == batch and k.shape[:2] == v.shape[:2] and heads and not q.shape[1] % heads
+        if not shares_heads or y.shape[:3] != q.shape[:3] or k.shape[3] != keys:
             raise Decline("its operands are broadcast")
         guard = words.NAN_TO_ZERO if op.nan_to_zero else words.UNGUARDED
         return [self.attend(q, k, v, inputs[3], y, op.scale, guard, keys)]

@@ -63,7 +63,8 @@ class Product(NativeKernel):
 
     def epilogue(self, y: TensorInfo, residual: TensorInfo | None) -> tuple[Any, ...]:
         name = getattr(self.op, "activation", "none")
-        limits = (self.op.low, self.op.high) if name == "clip" else (-math.inf, math.inf)
+        at_minus_inf = math.nan if getattr(self.op, "spelled_out", False) else -math.inf
+        limits = (self.op.low, self.op.high) if name == "clip" else (at_minus_inf, math.inf)
         return residual or y, residual is not None, _ACTIVATIONS.get(name, words.CLIP), *limits
 
     def pack_now(
@@ -128,7 +129,7 @@ def _require_depth(depth: int) -> None:
         raise Decline("there is nothing to sum")
 
 
-@numba_kernel("_Linear")
+@numba_kernel("_Linear", dtypes=[FLOAT32])
 class Linear(WeightedProduct):
     def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
         return pack_weights((w.T if self.op.transposed else w)[None], bias)
