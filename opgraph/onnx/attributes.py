@@ -21,6 +21,15 @@ _PLAIN: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.STRINGS: lambda a: tuple(s.decode(errors="replace") for s in a.strings),
     AttributeProto.GRAPH: lambda a: a.g,
 }
+_KINDS = {
+    "i": AttributeProto.INT,
+    "ints": AttributeProto.INTS,
+    "f": AttributeProto.FLOAT,
+    "floats": AttributeProto.FLOATS,
+    "s": AttributeProto.STRING,
+    "strings": AttributeProto.STRINGS,
+    "t": AttributeProto.TENSOR,
+}
 _CONSTANT_DTYPES = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}
 
 
@@ -29,6 +38,8 @@ def attribute_value(attribute: AttributeProto, tensors: TensorReader, owner: str
     kind = attribute.type
     if kind in _PLAIN:
         value = _PLAIN[kind](attribute)
+        if not value:  # which is also how a field that is not set reads
+            _check_kind(attribute, owner)
         return exact_value(attribute, value) if attribute.doc_string.startswith(MARK) else value
     if kind == AttributeProto.TENSOR:
         return tensors.read(attribute.t, owner)
@@ -38,6 +49,16 @@ def attribute_value(attribute: AttributeProto, tensors: TensorReader, owner: str
         return tuple(tensors.read(tensor, owner) for tensor in attribute.tensors)
     what = AttributeProto.AttributeType.Name(kind).lower()
     raise UnsupportedError(f"its attribute {attribute.name!r} is of the kind {what}, which is not supported")
+
+
+def _check_kind(attribute: AttributeProto, owner: str) -> None:
+    """Refuse an attribute whose value is in the field of another kind than it declares."""
+    for field, _ in attribute.ListFields():
+        if _KINDS.get(field.name, attribute.type) != attribute.type:
+            declared, held = (
+                AttributeProto.AttributeType.Name(k).lower() for k in (attribute.type, _KINDS[field.name])
+            )
+            raise ModelError(f"the attribute {attribute.name!r} of {owner!r} is declared {declared}, but holds {held}")
 
 
 def constant_value(attributes: Mapping[str, AttributeProto], tensors: TensorReader, name: str) -> HostArray:
@@ -52,4 +73,7 @@ def constant_value(attributes: Mapping[str, AttributeProto], tensors: TensorRead
         return value
     if key not in _CONSTANT_DTYPES or np.asarray(value).dtype.kind not in "if":
         raise ModelError(f"Constant {name!r}: its attribute {key!r} holds no tensor")
+    is_float = attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS)
+    if isinstance(value, tuple) != key.endswith("s") or (is_float and "int" in key):
+        raise ModelError(f"Constant {name!r}: its attribute {key!r} cannot hold {value!r:.60}")
     return np.array(value, _CONSTANT_DTYPES[key])

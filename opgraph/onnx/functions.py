@@ -12,13 +12,18 @@ from opgraph.errors import ModelError, UnsupportedError
 from opgraph.ir import Tensor
 from opgraph.onnx.limits import MAX_INLINED_NODES
 from opgraph.onnx.naming import CODES, NEWEST_OPSET, OLDEST_OPSET, OWN_DOMAIN, OWN_VERSION, plain_domain
+from opgraph.onnx.repeats import by_name, check_distinct
 from opgraph.onnx.steps import Step, check_nesting, subgraphs
 
 _Key: TypeAlias = tuple[str, str, str]  # domain, name, overload
 
 
 def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {plain_domain(entry.domain): entry.version for entry in imports}
+    """Return the version of each domain."""
+    versions = by_name([(plain_domain(i.domain) or "ai.onnx", i.version) for i in imports], "the model", "opsets")
+    opsets = {plain_domain(domain): version for domain, version in versions.items()}
+    if opsets.get("", 1) < 1:
+        raise ModelError(f"the model uses opset {opsets['']} of ONNX, which does not exist")
     for domain, newest in {"": NEWEST_OPSET, OWN_DOMAIN: OWN_VERSION}.items():
         if opsets.get(domain, 0) > newest:
             raise UnsupportedError(
@@ -44,7 +49,12 @@ class ModelFunctions:
     """A model's own functions. Recursion and runaway expansion are refused before anything is inlined."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(plain_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        keyed = [((plain_domain(f.domain), f.name, f.overload), f) for f in model.functions]
+        self._functions = by_name(keyed, "the model", "functions")
+        for function in self._functions.values():
+            owner = f"the function {function.name!r}"
+            check_distinct(function.input, owner)
+            by_name([(default.name, default) for default in function.attribute_proto], owner, "attributes")
         self._sizes: dict[_Key, int] = {}
         if self._functions and (size := self._count(model.graph.node, [], 0)) > MAX_INLINED_NODES:
             raise ModelError(f"the model's functions expand to {size:,} nodes, past the limit of {MAX_INLINED_NODES:,}")

@@ -20,6 +20,7 @@ from opgraph.errors import InferenceError, ModelError, UnsupportedError
 from opgraph.infer.foreign import Foreign
 from opgraph.ir import Tensor, TensorType
 from opgraph.ir.elements import MAX_ELEMENTS
+from opgraph.ir.types import MAX_RANK
 from opgraph.onnx.attributes import attribute_value, constant_value
 from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
@@ -27,8 +28,9 @@ from opgraph.onnx.inputs import declared_dtype
 from opgraph.onnx.naming import OLDEST_OPSET, registered_name
 from opgraph.onnx.notes import Notes
 from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
+from opgraph.onnx.repeats import by_name
 from opgraph.onnx.sequences import Sequences
-from opgraph.onnx.steps import Step, check_nesting, in_order, own_names, read_steps
+from opgraph.onnx.steps import Step, check_body_names, check_nesting, in_order, own_names, read_steps
 from opgraph.onnx.tensors import TensorReader
 
 # How much of the weights a graph gets. Only "read" gives one that may be kept, and run. With "mapped", external data
@@ -68,7 +70,7 @@ class Scope:
     opsets: Mapping[str, int]
     source: GraphProto | FunctionProto
     values: dict[str, Tensor] = attrs.Factory(dict)
-    arguments: Mapping[str, AttributeProto] = attrs.Factory(dict)  # the attributes of the enclosing function's call
+    arguments: Mapping[str, AttributeProto] | None = None  # the attributes of the enclosing function's call
     absent: Sequence[str] = ()  # the inputs that this call left out
     prefix: str = ""
     depth: int = 0
@@ -144,13 +146,18 @@ class Scope:
         self.values.pop("", None)
 
     def _attributes(self, step: Step) -> dict[str, AttributeProto]:
-        """By name. A reference is replaced by the call's attribute, or left out if the call has none."""
+        """Return them by name. A reference is replaced by the call's attribute, or left out if the call has none."""
+        given = {attribute.name: attribute for attribute in step.attributes}
+        if len(given) < len(step.attributes):
+            by_name([(attribute.name, attribute) for attribute in step.attributes], step.label, "attributes")
         attributes = {}
-        for attribute in step.attributes:
+        for name, attribute in given.items():
             if not (reference := attribute.ref_attr_name):
-                attributes[attribute.name] = attribute
+                attributes[name] = attribute
+            elif self.arguments is None:
+                raise ModelError(f"{step.label}: its attribute {name!r} refers to {reference!r}, but is in no function")
             elif reference in self.arguments:
-                attributes[attribute.name] = self.arguments[reference]
+                attributes[name] = self.arguments[reference]
         return attributes
 
     def _translate(
@@ -162,6 +169,8 @@ class Scope:
         names: Sequence[str],
     ) -> Sequence[Tensor]:
         version = self.opsets.get(step.domain, 1)
+        if not step.domain and "" not in self.opsets:
+            raise ModelError(f"{step.label} is one of ONNX's own operators, but the model names no opset for those")
         op, adapters = self.shared.route(step.domain, step.op_type, version)
         # An operator that a user registered replaces the model's function, but a built-in does not.
         function = None if op and step.domain else self.shared.functions.called_by(step)
@@ -293,6 +302,7 @@ class Scope:
     def _body(
         self, graph: GraphProto, call: Call, outer: Mapping[str, Tensor], captured: Container[str], is_vague: bool
     ) -> Graph:
+        check_body_names(graph, self.values)
         body, own = Graph(), own_names(graph)
         draft = body.draft
         draft.reserved.update(own, outer)
@@ -321,6 +331,7 @@ class Scope:
         ):
             return False
         for key, graph in graphs.items():
+            check_body_names(graph, self.values)
             body, shared = Graph(), copy.copy(self.shared)
             shared.node_names = set()
             values = dict(zip([*(value.name for value in graph.input), *captured], saved[key].add_inputs(body.draft)))
@@ -344,12 +355,19 @@ class Scope:
 
 
 def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
-    return {**{t.name: t for t in graph.initializer}, **{t.values.name: t for t in graph.sparse_initializer}}
+    """Return a graph's initializers, dense and sparse, by name."""
+    stored: list[tuple[str, TensorProto | SparseTensorProto]] = [(t.name, t) for t in graph.initializer]
+    stored += [(t.values.name, t) for t in graph.sparse_initializer]
+    return by_name(stored, f"the graph {graph.name!r}", "initializers")
 
 
 def _weight_type(tensor: TensorProto | SparseTensorProto) -> TensorType | None:
     """If it is a float tensor in the model itself, too large for inference to follow. Reading one would copy it."""
-    if isinstance(tensor, TensorProto) and tensor.data_location != TensorProto.EXTERNAL:
+    if (
+        isinstance(tensor, TensorProto)
+        and tensor.data_location != TensorProto.EXTERNAL
+        and len(tensor.dims) <= MAX_RANK
+    ):
         dtype, shape = dtypes.ONNX_CODES.get(tensor.data_type), tuple(tensor.dims[:])
         if dtype is not None and math.prod(shape) > MAX_ELEMENTS and min(shape) > 0 and dtype in dtypes.FLOATS:
             return TensorType(dtype, shape)

@@ -21,6 +21,7 @@ from opgraph.onnx.importer import Scope, Shared, Weights, initializers
 from opgraph.onnx.inputs import InputTypes
 from opgraph.onnx.naming import FIRST_IR_WITH_DEFAULTS
 from opgraph.onnx.notes import Notes
+from opgraph.onnx.repeats import by_name
 
 
 @attrs.frozen(eq=False)
@@ -79,7 +80,8 @@ def _import(
     scope = Scope(Shared(model, path, weights), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)
     fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
-    declared = InputTypes([value for value in source.input if value.name not in fixed], given, dims or {}, bool(notes))
+    listed = by_name([(value.name, value) for value in source.input], f"the graph {source.name!r}", "inputs")
+    declared = InputTypes([v for name, v in listed.items() if name not in fixed], given, dims or {}, bool(notes))
     if notes:
         notes.fixed = {name: parse_size(str(size)) for name, size in (dims or {}).items()}
     for name, type in declared.types.items():

@@ -19,6 +19,7 @@ from opgraph.errors import ModelError, UnsupportedError
 from opgraph.ir import Tensor
 from opgraph.ir.types import split_type
 from opgraph.onnx.naming import OWN_DOMAIN
+from opgraph.onnx.repeats import by_name
 
 FORMAT_VERSION = 1
 
@@ -55,7 +56,8 @@ class Notes:
 
     @classmethod
     def read(cls, owner: ModelProto | GraphProto) -> Notes | None:
-        text = next((entry.value for entry in owner.metadata_props if entry.key == OWN_DOMAIN), None)
+        ours = [(entry.key, entry.value) for entry in owner.metadata_props if entry.key == OWN_DOMAIN]
+        text = by_name(ours, "the model", "metadata entries").get(OWN_DOMAIN)
         if text is None:
             return None
         try:

@@ -37,6 +37,8 @@ def _to_inputs(dtype: DType | None = INT64, /, **positions: int) -> Adapter:
     def adapt(call: Call) -> None:
         for name, index in positions.items():
             if name in call.attributes:
+                if any(call.inputs[index : index + 1]):
+                    raise ValueError(f"it has {name} both as an attribute and as an input")
                 call.set_input(index, call.constant(call.attributes.pop(name), dtype or call.input(0).type.dtype))
 
     return adapt
@@ -62,6 +64,11 @@ def _dtype_attributes(call: Call) -> None:
 def _no_axes_means_all(call: Call) -> None:
     if call.attributes.get("axes") == ():
         del call.attributes["axes"]
+
+
+def _valid_has_no_pads(call: Call) -> None:
+    if call.attributes.get("auto_pad") == "VALID" and any(call.attributes.get("pads", ())):
+        raise ValueError(f"auto_pad is VALID, which means no padding, but pads is {list(call.attributes['pads'])}")
 
 
 def _k_as_vector(call: Call) -> None:
@@ -138,6 +145,8 @@ def _parameters_per_group(call: Call) -> None:
 
 
 def _resize_from_corner(call: Call) -> None:
+    if len(call.inputs) > 2:
+        raise ValueError(f"it takes 2 inputs, not {len(call.inputs)}")
     call.inputs = [call.input(0), None, call.input(1)]
     call.attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
@@ -198,6 +207,7 @@ _HISTORY: list[tuple[str, int, Adapter]] = [
     ("BatchNormalization", 9, _statistics_per_element),
     ("BatchNormalization", 14, _training_by_outputs),
     ("Clip", 11, _to_inputs(None, min=1, max=2)),
+    ("Conv ConvInteger ConvTranspose QLinearConv", _STILL, _valid_has_no_pads),
     ("DFT", 20, _defaults(axis=1)),
     ("DFT", 20, _to_inputs(axis=2)),
     ("Dropout", 10, _mask_of_floats),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import attrs
 from onnx import AttributeProto, GraphProto, NodeProto
@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from opgraph.errors import ModelError, suggest
 from opgraph.onnx.limits import MAX_NESTING
 from opgraph.onnx.naming import plain_domain
+from opgraph.onnx.repeats import check_distinct
 
 _GRAPH_KINDS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
@@ -60,6 +61,18 @@ def own_names(graph: GraphProto) -> set[str]:
     """The names that a graph defines, which hide those of outer graphs."""
     names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
     return names.union([sparse.values.name for sparse in graph.sparse_initializer], *(n.output for n in graph.node))
+
+
+def check_body_names(graph: GraphProto, outer: Container[str]) -> None:
+    """Refuse a subgraph in which a name could mean either of two values."""
+    check_distinct([value.name for value in graph.input], f"the graph {graph.name!r}")
+    hidden = {name for node in graph.node for name in node.output if name in outer}
+    for node in graph.node if hidden else ():
+        for name in hidden.intersection(node.input):
+            raise ModelError(
+                f"the graph {graph.name!r} reads {name!r} before it defines that name, which an outer graph has too"
+            )
+        hidden.difference_update(node.output)
 
 
 def _free_names(graph: GraphProto, depth: int) -> list[str]:

@@ -12,8 +12,10 @@ from onnx import SparseTensorProto, TensorProto
 from opgraph import dtypes
 from opgraph.dtypes import DType
 from opgraph.errors import ModelError, UnsupportedError
+from opgraph.ir.types import MAX_RANK
 from opgraph.onnx.external import DataFile, find_data_file
 from opgraph.onnx.limits import MAX_SPARSE_BYTES
+from opgraph.onnx.repeats import by_name
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
@@ -40,6 +42,7 @@ class TensorReader:
 
     def __init__(self, model_path: Path | None, maps_files: bool = False) -> None:
         self._model_path, self._maps_files = model_path, maps_files
+        self._sparse_bytes = 0
         self._paths: dict[str, Path] = {}
         self._files: dict[Path, DataFile] = {}
 
@@ -54,37 +57,66 @@ class TensorReader:
         return array
 
     def _dense(self, tensor: TensorProto) -> HostArray:
-        dtype, shape = dtype_of(tensor.data_type), tensor.dims[:]
-        if shape and min(shape) < 0:
-            raise ValueError(f"its shape {shape} has a negative size")
-        count = math.prod(shape)
-        if raw := tensor.raw_data:
+        dtype, shape = dtype_of(tensor.data_type), _shape_of(tensor)
+        count, raw, items = math.prod(shape), tensor.raw_data, getattr(tensor, _FIELDS.get(dtype.name, "int32_data"))
+        # In memory, ONNX's own tools leave the data in a tensor that they have marked as external.
+        is_external = tensor.data_location == TensorProto.EXTERNAL and not (raw and self._model_path is None)
+        if bool(raw) + bool(items) + is_external > 1:
+            raise ValueError("its elements are stored in two places")
+        if raw:
             flat = np.frombuffer(raw, dtype)
-        elif tensor.data_location == TensorProto.EXTERNAL:
-            flat = self._external({entry.key: entry.value for entry in tensor.external_data}, dtype, count)
+        elif is_external:
+            entries = by_name([(entry.key, entry.value) for entry in tensor.external_data], "it", "external entries")
+            flat = self._external(entries, dtype, count)
         else:
-            items = getattr(tensor, _FIELDS.get(dtype.name, "int32_data"))[:]
-            stored = np.array(items).astype(np.uint16) if dtype in dtypes.HALVES else np.array(items, dtype)
+            stored = _half_bits(items[:]) if dtype in dtypes.HALVES else np.array(items[:], dtype)
             flat = np.frombuffer(stored.tobytes(), dtype)
         if flat.size != count:
             raise ValueError(f"its shape {shape} needs {count} elements, but it has {flat.size}")
+        if dtype == dtypes.BOOL and flat.view(np.uint8).max(initial=0) > 1:  # kernels take a bool for 0 or 1
+            flat = flat.view(np.uint8) != 0
         return flat.reshape(shape)
 
     def _sparse(self, tensor: SparseTensorProto) -> HostArray:
-        values, indices, shape = self._dense(tensor.values), self._dense(tensor.indices), tensor.dims[:]
-        if math.prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
-            raise ModelError(f"it is sparse, and its shape {shape} is past the limit of {MAX_SPARSE_BYTES} bytes")
+        values, indices, shape = self._dense(tensor.values), self._dense(tensor.indices), _shape_of(tensor)
+        self._sparse_bytes += math.prod(shape) * values.itemsize
+        if self._sparse_bytes > MAX_SPARSE_BYTES:
+            raise ModelError(
+                f"it is sparse, and its shape {shape} is past the model's limit of {MAX_SPARSE_BYTES} bytes"
+            )
+        if indices.dtype.kind != "i" or values.ndim != 1 or indices.shape[:1] != values.shape:
+            raise ValueError(f"its {values.size} values have the indices {indices.dtype}{list(indices.shape)}")
+        places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+        if places.min(initial=0) < 0 or np.unique(places).size < places.size:
+            raise ValueError("an index is negative or repeated")
         dense = np.zeros(shape, values.dtype)
-        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        dense.reshape(-1)[places] = values
         return dense
 
     def _external(self, entries: dict[str, str], dtype: DType, count: int) -> HostArray:
         location, needed = entries.get("location", ""), count * dtype.itemsize
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
-        if offset < 0 or length < needed:
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
+        if offset < 0 or length != needed:
             raise ValueError(f"it needs {needed} bytes, but its external data is {length} bytes at offset {offset}")
         if location not in self._paths:
             self._paths[location] = find_data_file(self._model_path, location)
         if (path := self._paths[location]) not in self._files:
             self._files[path] = DataFile(path, location, self._maps_files)
         return self._files[path].read(offset, needed).view(dtype)
+
+
+def _shape_of(tensor: TensorProto | SparseTensorProto) -> list[int]:
+    if len(tensor.dims) > MAX_RANK:
+        raise ValueError(f"its rank is {len(tensor.dims)}, past the limit of {MAX_RANK}")
+    shape = tensor.dims[:]
+    if shape and min(shape) < 0:
+        raise ValueError(f"its shape {shape} has a negative size")
+    return shape
+
+
+def _half_bits(items: list[int]) -> HostArray:
+    """Return the 16 bits of each element. Some writers store them as a signed number."""
+    bits = np.array(items, np.int32)
+    if bits.size and not -(2**15) <= bits.min() <= bits.max() < 2**16:
+        raise ValueError("an element has more than 16 bits")
+    return bits.astype(np.uint16)
