@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from opgraph.testing.checking import check_op
-    from opgraph.testing.finding import cases_in
+    from opgraph.testing.spec_finding import cases_in
 
     attributes = dict(map(_attribute, arguments.attr))
     names = _operators_of(arguments.module)

@@ -13,8 +13,7 @@ import numpy as np
 from opgraph.builder import Graph
 from opgraph.dims import Binding, same
 from opgraph.dtypes import FLOATS
-from opgraph.testing.feeds import Flavour, disturbed, draw_feeds, with_free_data
-from opgraph.testing.harness import Feeds
+from opgraph.testing.feeds import Feeds, Flavour, disturbed, draw_feeds, with_free_data
 from opgraph.testing.sizes import SizeSpace
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import build_both, input_specs
@@ -97,14 +96,13 @@ def cropped(example: Example, symbol: str, size: int, from_end: bool) -> Example
 
 def _in_range(case: Case, binding: Binding, feeds: Feeds) -> bool:
     """A range may be empty, as `0..N` is where N is 0."""
-    spans = {name: binding.shape(spec.span) for name, spec in input_specs(case).items() if spec.span and name in feeds}
-    return all(
-        low < high
-        and low <= float(feeds[name].min())
-        and float(feeds[name].max()) <= high - (feeds[name].dtype not in FLOATS)
-        for name, (low, high) in spans.items()
-        if feeds[name].size
-    )
+    for name, spec in input_specs(case).items():
+        if name in feeds and feeds[name].size and (bounds := spec.bounds(binding)):
+            low, high = np.array(bounds, float).astype(spec.dtype) if spec.dtype in FLOATS else bounds
+            least, most = feeds[name].min().item(), feeds[name].max().item()
+            if not (low <= least and (most <= high if spec.dtype in FLOATS else most < high)):
+                return False
+    return True
 
 
 def _fit(template: Template, extras: Sequence[int]) -> Binding | None:
