@@ -76,6 +76,7 @@ class Search(_Reduction):
         if getattr(self.op, "select_last_index", False):
             raise Decline("it gives the first of equals, not the last")
         self.least = not self.op.largest
+        self.wide_indices = outputs[0].dtype == INT64
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
         return self.plan(inputs[0].dtype, *split_at_axis(inputs[0].shape, self.op.axis))
