@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+_LONGEST_COMPARED = 200  # characters of a name: comparing two takes time with the square of their length
+
 
 class OpGraphError(Exception):
     """The base of all errors that opgraph raises for bad input."""
@@ -72,8 +74,8 @@ class SpecError(OpGraphError):
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return "; did you mean 'x'?" for the choice nearest to a misspelt word, or nothing."""
-    by_lowercase = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word).lower(), by_lowercase, n=1)
+    by_lowercase = {choice.lower()[:_LONGEST_COMPARED]: choice for choice in choices if choice != word}
+    nearest = difflib.get_close_matches(str(word).lower()[:_LONGEST_COMPARED], by_lowercase, n=1)
     return f"; did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
 
 

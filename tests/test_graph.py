@@ -160,7 +160,7 @@ def test_a_refused_node_leaves_nothing_behind():
         (lambda g, x: g.apply("Relu", "text"), "cannot make a tensor"),
         (lambda g, x: ops.Rleu, "did you mean 'Relu'"),
         (lambda g, x: ops.Concat(axis=0)([np.ones(2), np.ones(2)]), "unpack it with"),
-        (lambda g, x: g.input("n", "bool[N]").shape[0] / 2, "divide it with //"),
+        (lambda g, x: g.apply("Range", g.constant(0), g.input("n", "bool[N]").shape[0] / 2, 1), "with //"),
         (lambda g, x: bool(x > 0), "no truth value"),
         (lambda g, x: og.compile(g), "no outputs"),
     ],

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from opgraph import dims
-from opgraph.builder.graph import Graph
 from opgraph.dims import Size, Truth
 from opgraph.dims.condition import map_sizes
 from opgraph.dims.expr import substitute
 from opgraph.infer import Primitive
 from opgraph.ir import Node, Requirement, Tensor
 
+if TYPE_CHECKING:
+    from opgraph.builder.graph import Graph
+
 
 class Copier:
     """Each node is inferred anew, under its old names. The caller declares the inputs, then copies `nodes()`."""
 
     def __init__(self, source: Graph) -> None:
-        self.graph, self._source = Graph(), source.draft
+        self.graph, self._source = type(source)(), source.draft
         self.draft = self.graph.draft
         self.draft.reserved.update(self._source.tensors, self._source.outputs)
         self.now: dict[Tensor, Tensor] = {}
@@ -32,6 +35,11 @@ class Copier:
         for tensor in self._source.inputs:
             default = self._source.defaults.get(tensor.name)
             self.now[tensor] = self.draft.add_input(tensor.name, tensor.type.dtype, tensor.type.shape, default)
+
+    def keep_symbols(self, names: Iterable[str]) -> None:
+        """Say that the copy's inputs will have these symbols, even those that were fresh sizes in the source."""
+        self._renamed.update({name: dims.symbol(name) for name in names})
+        self.draft.knowledge.symbols.update(names)
 
     def nodes(self) -> Iterator[Node]:
         """The source's nodes. The user's requirements are stated between them, as they were there."""
@@ -68,6 +76,7 @@ class Copier:
 
     def copy_outputs(self) -> None:
         self.draft.outputs.update({name: self[tensor] for name, tensor in self._source.outputs.items()})
+        self.draft.declared_types |= self._source.declared_types
 
     def _state(self, requirements: Iterable[Requirement]) -> None:
         for requirement in requirements:
@@ -75,9 +84,10 @@ class Copier:
                 self.draft.require(condition, requirement.why, str(condition))
 
     def _restated(self, requirement: Requirement) -> Truth | None:
-        """None if it is about a fresh size that the copy lacks."""
-        fresh = requirement.condition.symbols & self._source.knowledge.unknowns.keys()
-        if not fresh <= self._renamed.keys():
+        """None if it is about a size that the copy lacks."""
+        symbols = requirement.condition.symbols
+        fresh = {name for name in symbols if name in self._source.knowledge.unknowns}
+        if not fresh <= self._renamed.keys() or not symbols - fresh <= self.draft.knowledge.symbols:
             return None
         if all(dims.same(self._renamed[name], dims.symbol(name)) for name in fresh):
             return requirement.condition

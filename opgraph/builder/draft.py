@@ -33,6 +33,7 @@ class Draft:
         self.sources: dict[Expr, tuple[Tensor, int]] = {}  # for each size, the first tensor and axis to have it
         self.reserved: set[str] = set()  # names that `unused_name` must leave for later
         self.stated_at: dict[Truth, int] = {}  # how many nodes came before each requirement of the user's
+        self.declared_types: dict[str, Any] = {}  # what a loaded file says of the outputs that inference cannot type
         self.prefix = prefix  # of the names that are generated
         self._shapes: set[Shape] = set()  # whose sizes are in `sources`
         self._counts: dict[str, int] = {}
@@ -51,6 +52,8 @@ class Draft:
         )
 
     def tensor(self, name: str) -> Tensor:
+        if not isinstance(name, str):
+            raise GraphError(f"a value is looked up by its name, not by {name!r:.80}; g.nodes lists the nodes")
         found = self.outputs.get(name) or self.tensors.get(name)
         if found is None:
             raise GraphError(f"the graph has no value named {name!r}{suggest(name, [*self.outputs, *self.tensors])}")
@@ -63,16 +66,16 @@ class Draft:
             if name not in self.tensors and f"{name}.0" not in self.tensors and name not in self.reserved:
                 return name
 
+    def symbol_for_axis(self, input: str, axis: int) -> Expr:
+        """A new symbol, named after an axis of an input."""
+        return self.knowledge.new_symbol(re.sub(r"\W|^(?=\d)", "_", f"{input}_{axis}", flags=re.ASCII))
+
     def add_input(self, name: str, dtype: DTypeLike, shape: ShapeLike, default: Any = None) -> Tensor:
         self._check_name(name)
         knowledge = self.knowledge
-
-        def unnamed(axis: int) -> Expr:
-            return knowledge.new_symbol(re.sub(r"\W|^(?=\d)", "_", f"{name}_{axis}", flags=re.ASCII))
-
         try:
             knowledge.symbols |= TensorType(dtype, read_shape(shape, lambda axis: 0)).symbols
-            tensor = Tensor(name, TensorType(dtype, read_shape(shape, unnamed)))
+            tensor = Tensor(name, TensorType(dtype, read_shape(shape, lambda axis: self.symbol_for_axis(name, axis))))
         except GraphError as error:
             raise GraphError(f"input {name!r}: {error}") from None
         if taken := sorted(tensor.type.symbols & knowledge.unknowns.keys()):

@@ -7,12 +7,15 @@ from opgraph.dims.division import ceil_div
 from opgraph.dims.extrema import broadcast, maximum, minimum
 from opgraph.dims.facts import Facts
 from opgraph.dims.parser import parse_condition, parse_size
+from opgraph.dims.real import Real
+from opgraph.dims.surroundings import oracle
 
 __all__ = [
     "Binding",
     "Condition",
     "Expr",
     "Facts",
+    "Real",
     "Size",
     "Truth",
     "all_of",
@@ -22,6 +25,7 @@ __all__ = [
     "maximum",
     "minimum",
     "negate",
+    "oracle",
     "parse_condition",
     "parse_size",
     "product",

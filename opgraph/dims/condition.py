@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from opgraph.dims.division import exact_terms
 from opgraph.dims.expr import Expr, Size, content, lone_atoms, of_atom
 from opgraph.dims.interning import Interned
 from opgraph.dims.interval import atom_bounds, bounds
+from opgraph.dims.surroundings import oracle
 from opgraph.errors import UndecidedError
 
 Relation: TypeAlias = Literal[">=", "==", "!="]
@@ -39,6 +40,8 @@ class Condition(Interned):
 
         verdict = Facts().decide(self)
         if verdict is None:
+            if ask := oracle.get():
+                return bool(ask(self))
             raise UndecidedError(
                 f"whether {self} depends on the sizes of a run, so Python cannot branch on it; "
                 "use ctx.require(condition, why) to demand it, or ctx.known(condition) to ask whether it is proved "
@@ -72,6 +75,31 @@ class Junction(Condition):
     def _fill(self, word: Literal["and", "or"], parts: tuple[Condition, ...]) -> None:
         self.word, self.parts = word, parts
         self.symbols = frozenset().union(*(part.symbols for part in parts))
+
+
+class SymbolicShape(tuple[Size, ...]):
+    """A tuple of sizes for which `==` gives one condition. A plain tuple would ask for the truth of each pair."""
+
+    __slots__ = ()
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, tuple):
+            return NotImplemented
+        return len(self) == len(other) and all_of(a is b or a == b for a, b in zip(self, other))
+
+    def __ne__(self, other: object) -> Any:
+        return negate(self == other) if isinstance(other, tuple) else NotImplemented
+
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return SymbolicShape(found) if type(found) is tuple else found
+
+    def __add__(self, other: Any) -> Any:
+        return SymbolicShape((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return SymbolicShape((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
 
 def all_of(truths: Iterable[Truth]) -> Truth:

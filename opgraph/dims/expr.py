@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from opgraph.dims.interning import Interned
-from opgraph.errors import InferenceError, UndecidedError
+from opgraph.dims.surroundings import oracle
+from opgraph.errors import UndecidedError
 
 if TYPE_CHECKING:
     from opgraph.dims.condition import Truth
@@ -35,15 +37,16 @@ class Atom(Interned):
         self.weight: int = 1 + sum(map(weight_of, args))
 
 
-def _operator(apply: Callable[[Size, Size], Any]) -> Callable[[Expr, Size], Any]:
+def _operator(ufunc: np.ufunc, apply: Callable[[Size, Size], Any], reflected: bool = False) -> Callable[..., Any]:
+    """A method that gives `apply(left, right)` for whole numbers, and hands floats to `real`."""
     apply = functools.lru_cache(_RESULTS_KEPT)(apply)
 
     def method(self: Expr, other: Size) -> Any:
-        if type(other) is int or type(other) is Expr:
-            return apply(self, other)
-        if isinstance(other, float | np.floating):
-            raise InferenceError(f"the size {self} is a whole number, and takes no arithmetic with the float {other}")
-        return apply(self, int(other)) if isinstance(other, int | np.integer) else NotImplemented
+        if type(other) is not int and type(other) is not Expr:
+            if not isinstance(other, int | np.integer):
+                return real.float_operator(ufunc, *((other, self) if reflected else (self, other)))
+            other = int(other)
+        return apply(other, self) if reflected else apply(self, other)
 
     return method
 
@@ -52,7 +55,6 @@ class Expr(Interned):
     """A size that is not a constant. It takes `+ - * // %`, and comparing it gives a condition."""
 
     __slots__ = ("_text", "constant", "key", "symbols", "terms", "weight")
-    __array_priority__ = 100  # NumPy scalars leave mixed arithmetic to this class
 
     def _fill(self, terms: tuple[tuple[Monomial, int], ...], constant: int) -> None:
         self.terms, self.constant = terms, constant
@@ -87,44 +89,58 @@ class Expr(Interned):
         def __eq__(self, other: object) -> Truth: ...  # type: ignore[override]
         def __ne__(self, other: object) -> Truth: ...  # type: ignore[override]
     else:
-        __add__ = __radd__ = _operator(lambda a, b: add(a, b))
-        __sub__ = _operator(lambda a, b: add(a, b, -1))
-        __rsub__ = _operator(lambda a, b: add(b, a, -1))
-        __mul__ = __rmul__ = _operator(lambda a, b: multiply(a, b))
-        __floordiv__ = _operator(lambda a, b: division.floor_div(a, b))
-        __rfloordiv__ = _operator(lambda a, b: division.floor_div(b, a))
-        __mod__ = _operator(lambda a, b: a - b * (a // b))
-        __rmod__ = _operator(lambda a, b: b - a * (b // a))
-        __ge__ = _operator(lambda a, b: condition.nonnegative(a - b))
-        __gt__ = _operator(lambda a, b: condition.nonnegative(a - b - 1))
-        __le__ = _operator(lambda a, b: condition.nonnegative(b - a))
-        __lt__ = _operator(lambda a, b: condition.nonnegative(b - a - 1))
-        __eq__ = _operator(lambda a, b: condition.zero(a - b))
-        __ne__ = _operator(lambda a, b: condition.negate(condition.zero(a - b)))
+        __add__ = __radd__ = _operator(np.add, lambda a, b: add(a, b))
+        __sub__ = _operator(np.subtract, lambda a, b: add(a, b, -1))
+        __rsub__ = _operator(np.subtract, lambda a, b: add(a, b, -1), reflected=True)
+        __mul__ = __rmul__ = _operator(np.multiply, lambda a, b: multiply(a, b))
+        __floordiv__ = _operator(np.floor_divide, lambda a, b: division.floor_div(a, b))
+        __rfloordiv__ = _operator(np.floor_divide, lambda a, b: division.floor_div(a, b), reflected=True)
+        __mod__ = _operator(np.remainder, lambda a, b: a - b * (a // b))
+        __rmod__ = _operator(np.remainder, lambda a, b: a - b * (a // b), reflected=True)
+        __ge__ = _operator(np.greater_equal, lambda a, b: condition.nonnegative(a - b))
+        __gt__ = _operator(np.greater, lambda a, b: condition.nonnegative(a - b - 1))
+        __le__ = _operator(np.less_equal, lambda a, b: condition.nonnegative(b - a))
+        __lt__ = _operator(np.less, lambda a, b: condition.nonnegative(b - a - 1))
+        __eq__ = _operator(np.equal, lambda a, b: condition.zero(a - b))
+        __ne__ = _operator(np.not_equal, lambda a, b: condition.negate(condition.zero(a - b)))
 
     __hash__ = object.__hash__
+
+    def __array_ufunc__(self, *call: Any, **options: Any) -> Any:
+        return real.apply_ufunc(self, *call, **options)
 
     def __neg__(self) -> Size:
         return multiply(self, -1)
 
-    def __truediv__(self, other: object) -> Any:
-        if isinstance(other, int | float | Expr):
-            raise InferenceError(f"the size {self} is a whole number; divide it with //, or with og.dims.ceil_div")
-        return NotImplemented
+    def __pos__(self) -> Size:
+        return self
 
     def __abs__(self) -> Size:
         return extrema.maximum(self, -self)
 
-    def __pow__(self, exponent: int) -> Size:
-        return product([self] * exponent) if isinstance(exponent, int) and exponent >= 0 else NotImplemented
+    def __truediv__(self, other: Any) -> Any:
+        return real.float_operator(np.divide, self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return real.float_operator(np.divide, other, self)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, int | np.integer | Expr) and exponent >= 0:
+            return product(itertools.repeat(self, operator.index(exponent)))
+        return real.float_operator(np.power, self, exponent)
+
+    def __rpow__(self, base: Any) -> Any:
+        return base ** operator.index(self) if isinstance(base, int) else real.float_operator(np.power, base, self)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __index__(self) -> NoReturn:
+    def __index__(self) -> int:
+        if ask := oracle.get():
+            return int(ask(self))
         raise UndecidedError(
             f"the size {self} is symbolic, and Python needs a plain int here; "
-            "compute with + - * // %, og.dims.minimum and og.dims.maximum"
+            "compute with + - * / // % **, og.dims.minimum, og.dims.maximum and NumPy's functions, such as np.sqrt"
         )
 
     def __repr__(self) -> str:
@@ -256,4 +272,4 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
 
 # The operators of Expr hand over to these modules, which in turn build on everything above.
-from opgraph.dims import condition, division, extrema, printer  # noqa: E402
+from opgraph.dims import condition, division, extrema, printer, real  # noqa: E402

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import operator
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,8 @@ def _parse(text: str, read: Callable[[ast.expr], Any], what: str) -> Any:
     try:
         if len(text) > _MAX_CHARACTERS:
             raise ValueError(f"it is longer than {_MAX_CHARACTERS} characters")
+        if re.search(r"(?<![\w.])0\d", text):  # Python would read the 000 of 10,000 as 0
+            raise ValueError("write numbers without separators or leading zeros")
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip(), mode="eval")
         return read(tree.body)

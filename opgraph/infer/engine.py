@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opgraph import dtypes
-from opgraph.dims import Expr, Size
+from opgraph.dims import Expr, Real, Size
 from opgraph.dims.parser import MAX_WEIGHT
 from opgraph.dtypes import DType
-from opgraph.errors import GraphError, InferenceError, OpGraphError, RegistryError, UndecidedError
+from opgraph.errors import GraphError, InferenceError, OpGraphError, UndecidedError
 from opgraph.infer import hooks
 from opgraph.infer.context import Context
 from opgraph.infer.folding import fill_in_values, small_shape
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.operand import Operand, RankUnknown
-from opgraph.infer.primitive import Primitive, defines
+from opgraph.infer.primitive import Primitive, defines, signature_of
 from opgraph.ir import Node, Shape, Tensor, TensorType
 from opgraph.ir.types import MAX_RANK
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def infer_node(
@@ -34,13 +38,11 @@ def infer_node(
     question = knowledge.memo.question(op, inputs, outputs)
     if earlier := knowledge.memo.recall(question, inputs):
         return _repeated(earlier, inputs, name, origin)
-    if "signature" not in vars(type(op)):
-        raise RegistryError(f"{type(op).__name__} is not registered; decorate it with @og.register_op(name)")
-    mark = knowledge.mark()
+    signature, mark = signature_of(op), knowledge.mark()
     operands: Sequence[Operand | None] = ()
     try:
-        operands = op.signature.bind(inputs)
-        op.signature.check_dtypes(operands)
+        operands = signature.bind(inputs)
+        signature.check_dtypes(operands)
         node = Node(name, op, (*inputs, *[None] * (len(operands) - len(inputs))), (), origin)
         _infer_outputs(Context(knowledge, name, outputs), node, operands)
     except Exception as error:
@@ -64,7 +66,16 @@ def _located(error: Exception, label: str, operands: Sequence[Operand | None], o
     what = str(error) if isinstance(error, OpGraphError) else f"its rule raised {type(error).__name__}: {error}"
     types = ", ".join(repr(operand) for operand in operands[:8] if operand)
     kind = UndecidedError if isinstance(error, UndecidedError) else InferenceError
-    return kind(f"{label}: {what}" + (f" ({types})" if types else "") + (f"\n  at {origin}" if origin else ""))
+    places = [_line_in_rule(error) if _cause(error) else "", origin]
+    return kind(f"{label}: {what}" + f" ({types})" * bool(types) + "".join(f"\n  at {at}" for at in places if at))
+
+
+def _line_in_rule(error: Exception) -> str:
+    """The innermost line of the user's code that the error passed through, if there is one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(PACKAGE):
+            return f"{frame.filename}:{frame.lineno}, in {frame.name}" + f": {frame.line}" * bool(frame.line)
+    return ""
 
 
 def _cause(error: Exception) -> Exception | None:
@@ -175,6 +186,7 @@ def _checked_size(ctx: Context, size: Any, shape: Any) -> Size:
         size = int(size)
     else:
         hint = "; for several outputs, infer_type must give a tuple too" * isinstance(size, tuple | list)
+        hint += "; divide sizes with //, or with og.dims.ceil_div" * isinstance(size, Real | float)
         ctx.fail(f"infer_shape gave {shape!r}, in which {size!r} is not a size{hint}")
     if not ctx.knowledge.facts.proves_size(size):
         ctx.require(size >= 0, f"the output's size {size} cannot be negative")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import final
 
 from opgraph import dims
-from opgraph.dims import Size
+from opgraph.dims import Expr, Size
+from opgraph.dims.condition import SymbolicShape
 from opgraph.ir import Shape, Tensor
 
 
@@ -38,7 +39,7 @@ class Operand:
         shape = self.type.shape
         if shape is None:
             raise RankUnknown(self.name)
-        return shape
+        return SymbolicShape(shape) if Expr in map(type, shape) else shape
 
     @property
     def rank(self) -> int:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import attrs
@@ -81,6 +81,8 @@ class Primitive:
         for name, value in attributes.items():
             if name not in converters:
                 hint = suggest(name, converters) or f"; it has {', '.join(converters) or 'none'}"
+                if hasattr(self, "signature") and name in self.signature.names:
+                    hint = f"; that is an input, as in {self.op_name}(...)(..., {name}=...)"
                 raise InferenceError(f"{self.op_name} has no attribute {name!r}{hint}")
             try:
                 attributes[name] = converters[name].convert(value)
@@ -96,6 +98,7 @@ class Primitive:
             self.__attrs_init__(**attributes)  # type: ignore[attr-defined]
         except (InferenceError, ValueError, TypeError) as error:  # from validators and __attrs_post_init__
             raise InferenceError(f"{self.op_name}: {error.args[0] if error.args else error}") from error
+        vars(self)["_given"] = tuple(attributes)  # check_op draws the others
         set_identity(self)
 
     if TYPE_CHECKING:
@@ -104,9 +107,9 @@ class Primitive:
         def identity(self) -> Hashable:
             """Equal for operators of one class with the same attributes."""
 
-    def __call__(self, *inputs: Any, outputs: int | None = None) -> Any:
-        """Add a node if the inputs are values of a graph; run at once if they are arrays."""
-        return hooks.call(self, inputs, outputs)
+    def __call__(self, /, *inputs: Any, outputs: int | None = None, **named: Any) -> Any:
+        """Add a node if the inputs are values or sizes of a graph; run at once if they are arrays."""
+        return hooks.call(self, in_order(self, inputs, named) if named else inputs, outputs)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Primitive) and self.identity == other.identity
@@ -139,6 +142,30 @@ class Primitive:
 def defines(op: Primitive | type[Primitive], method: str) -> bool:
     """Whether the operator has a method of its own by that name."""
     return getattr(op if isinstance(op, type) else type(op), method) is not getattr(Primitive, method)
+
+
+def signature_of(op: Primitive | type[Primitive]) -> Signature:
+    inferer = op if isinstance(op, type) else type(op)
+    if "signature" not in vars(inferer):
+        raise RegistryError(f"{inferer.__name__} is not registered; decorate it with @og.register_op(name)")
+    return inferer.signature
+
+
+def in_order(op: Primitive, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The inputs as one tuple in the order of the rule's parameters, with None for those that are left out."""
+    signature, inputs = signature_of(op), list(positional)
+    places = {input.name: index for index, input in enumerate(signature.inputs) if not input.variadic}
+    for name, value in named.items():
+        if name not in places:
+            if name in attrs.fields_dict(cast(Any, type(op))):
+                raise InferenceError(f"{op.op_name}: {name} is an attribute, so write {op.op_name}({name}=...)(inputs)")
+            hint = suggest(name, places) or f"; it takes the inputs ({signature})"
+            raise InferenceError(f"{op.op_name} has no input to be given as {name!r}{hint}")
+        if places[name] < len(positional):
+            raise InferenceError(f"{op.op_name} got the input {name} twice, by position and by name")
+        inputs += [None] * (places[name] + 1 - len(inputs))
+        inputs[places[name]] = value
+    return tuple(inputs)
 
 
 def set_identity(op: Primitive) -> None:

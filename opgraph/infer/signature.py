@@ -58,6 +58,10 @@ class Signature:
 
         return cls(tuple(map(read_input, parameters[2:])))
 
+    @property
+    def names(self) -> list[str]:
+        return [input.name for input in self.inputs]
+
     def input_at(self, index: int) -> Input:
         return self.inputs[min(index, len(self.inputs) - 1)]
 

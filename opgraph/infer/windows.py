@@ -106,6 +106,6 @@ class OnnxWindowed(Primitive):
         if self.auto_pad.startswith("SAME"):
             return [Window.same(*axis, extra_first=self.auto_pad == "SAME_LOWER") for axis in axes]
         explicit = self.auto_pad == "NOTSET"
-        ceil = explicit and getattr(self, "ceil_mode", False)  # pools have one
+        ceil = getattr(self, "ceil_mode", False)  # pools have one; with VALID too, as in onnxruntime
         pads = self.per_axis("pads", 2 * rank, 0) if explicit else (0,) * (2 * rank)
         return [Window.padded(*axis, pads[i], pads[rank + i], ceil) for i, axis in enumerate(axes)]
