@@ -26,7 +26,7 @@ REFUSED = {
 # By a pattern of their names: why the expected values are not ours.
 DIFFERENT = {
     r"test_logsoftmax_small_log_probability.*_expanded(_ver18)?": "this expansion cannot be as exact as the case asks",
-    r"test_attention_4d_causal_fp16_expanded": "two elements round differently, by 2 units of float16's last place",
+    r"test_attention_4d_causal_fp16_expanded": "in two elements, the expected value is further from the exact one",
 }
 
 
