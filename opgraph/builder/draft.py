@@ -34,6 +34,7 @@ class Draft:
         self.reserved: set[str] = set()  # names that `unused_name` must leave for later
         self.stated_at: dict[Truth, int] = {}  # how many nodes came before each requirement of the user's
         self.declared_types: dict[str, Any] = {}  # what a loaded file says of the outputs that inference cannot type
+        self.shapes_were_read = False  # through `Value.shape`, so the nodes may rest on the inputs' declared shapes
         self.prefix = prefix  # of the names that are generated
         self._shapes: set[Shape] = set()  # whose sizes are in `sources`
         self._counts: dict[str, int] = {}
