@@ -107,7 +107,7 @@ def test_python_operators_and_scalars():
 @pytest.mark.parametrize("scalar", [2.5, 300, float("nan")])
 def test_a_scalar_is_never_silently_changed(scalar):
     with pytest.raises(og.GraphError, match="int8 cannot hold"):
-        og.Graph().input("x", "int8[2]") * scalar
+        ops.Mul()(og.Graph().input("x", "int8[2]"), scalar)
 
 
 def test_sizes_are_operands():
@@ -152,7 +152,7 @@ def test_a_refused_node_leaves_nothing_behind():
         (lambda g, x: g.apply("Add", x), "b is missing"),
         (lambda g, x: g.apply("Relu", x, x), "but got 2"),
         (lambda g, x: ops.Relu(x), r"Relu\(...\)\(x\)"),
-        (lambda g, x: x + g.input("i", "int32[2]"), "b is int32 but a is float32"),
+        (lambda g, x: ops.Add()(x, g.input("i", "int32[2]")), "b is int32 but a is float32"),
         (lambda g, x: x + og.Graph().input("z", "float32[2]"), "another graph"),
         (lambda g, x: g.input("x", "float32[2]"), "named 'x' already"),
         (lambda g, x: g.input("y", "flaot32", ()), "did you mean 'float32'"),
