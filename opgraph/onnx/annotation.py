@@ -10,9 +10,12 @@ from onnx import ModelProto, ValueInfoProto
 from opgraph.dims import Size
 from opgraph.dtypes import DType
 from opgraph.ir import Shape, TensorType
+from opgraph.onnx.checking import nested_graphs, passes_inference, write_numbers_as_text
 from opgraph.onnx.files import Source, read_model
+from opgraph.onnx.functions import read_opsets
 from opgraph.onnx.loading import Imported, import_model
-from opgraph.onnx.types import arithmetic, write_type
+from opgraph.onnx.naming import plain_domain
+from opgraph.onnx.types import arithmetic, declare_results, forget_sizes, tensor_type_of, write_type
 
 
 def annotate(
@@ -23,7 +26,7 @@ def annotate(
     require: str | Sequence[str] = (),
     overridable: bool | None = None,
 ) -> ModelProto:
-    """A copy of the model with a type for every tensor, in place of the ones it had. The options are `load`'s.
+    """Return a copy of the model with a type for every tensor, in place of the ones it had. The options are `load`'s.
 
     Nodes and names are untouched, and external data stays where it is. Sizes are formulas in Python's arithmetic.
     """
@@ -39,7 +42,29 @@ def annotate(
 
 
 def fill_in_types(model: ModelProto, imported: Imported) -> None:
-    """Change the model that was imported."""
+    """Write the inferred types into the model that was imported, so that ONNX's checker still accepts it."""
+    _write_main_types(model, imported)
+    if imported.is_retyped or not passes_inference(model):
+        _forget_subgraph_sizes(model, imported)
+        if not passes_inference(model):
+            write_numbers_as_text(model)
+
+
+def _forget_subgraph_sizes(model: ModelProto, imported: Imported) -> None:
+    """Remove the sizes that subgraphs declare, which were written for other types than the main graph now has."""
+    for graph in nested_graphs(model.graph.node):
+        for value in (*graph.input, *graph.output):
+            forget_sizes(value)
+        for tensor in map(tensor_type_of, graph.value_info):
+            if tensor.HasField("shape"):
+                tensor.ClearField("shape")
+    if read_opsets(model.opset_import).get("", 0) > 8:  # until then, a Scan had a batch axis too
+        for node in model.graph.node:
+            if not plain_domain(node.domain) and node.op_type in ("Loop", "Scan"):
+                declare_results(node, [imported.values[name].type if name else None for name in node.output])
+
+
+def _write_main_types(model: ModelProto, imported: Imported) -> None:
     graph, draft, values = model.graph, imported.graph.draft, imported.values
 
     @functools.cache
@@ -70,6 +95,8 @@ def fill_in_types(model: ModelProto, imported: Imported) -> None:
         type = values[name].type
         if name in old:  # its doc string, metadata and denotations stay
             write_type(old[name], type, simplified)
+            if type.shape is None and tensor_type_of(old[name]).HasField("shape"):  # only an input or output needs one
+                tensor_type_of(old[name]).ClearField("shape")
             if old[name].HasField("type"):
                 graph.value_info.append(old[name])
         elif encoded := written(type.dtype, type.shape):

@@ -20,6 +20,7 @@ _ONNX_NAMES = {ours: theirs for theirs, ours in RENAMED.items()}
 _TYPE_STRINGS = {
     dtype: f"tensor({TensorProto.DataType.Name(code).lower()})" for code, dtype in dtypes.ONNX_CODES.items()
 }
+_ALWAYS_WRITTEN = {("MeanVarianceNormalization", "axes")}  # onnx.checker does not find its default
 
 
 class Inexpressible(Exception):
@@ -89,7 +90,12 @@ def express(node: Node, op_type: str, opset: int) -> tuple[Downgrade, defs.OpSch
     for name, value in list(call.attributes.items()):
         if name in schema.attributes:
             is_ours = identity_of(value) == identity_of(fields.get(name))
-            if is_ours and _is_default(value, schema, name) and _is_default(value, newest, name):
+            if (
+                is_ours
+                and (op_type, name) not in _ALWAYS_WRITTEN
+                and _is_default(value, schema, name)
+                and _is_default(value, newest, name)
+            ):
                 del call.attributes[name]
         elif _is_default(value, newest, name) or (name not in newest.attributes and value == fields.get(name)):
             del call.attributes[name]
@@ -97,6 +103,12 @@ def express(node: Node, op_type: str, opset: int) -> tuple[Downgrade, defs.OpSch
             _refuse(f"it has no attribute {name}")
     _check(call, schema)
     return call, schema
+
+
+def can_be_optional(dtype: dtypes.DType, opset: int) -> bool:
+    """Return whether the opset can put a tensor of this dtype in an optional."""
+    schema = schema_of("", "Optional", opset)
+    return schema is not None and _TYPE_STRINGS.get(dtype) in schema.inputs[0].types
 
 
 def _refuse(why: str) -> NoReturn:
@@ -175,6 +187,11 @@ def _count_parts(call: Downgrade) -> None:
 def _value_is_a_vector(call: Downgrade) -> None:
     if "value" in call.attributes:
         call.attributes["value"] = np.reshape(call.attributes["value"], 1)
+
+
+@_before(NEWEST_OPSET + 1, "Resize")
+def _empty_is_left_out(call: Downgrade) -> None:
+    call.inputs[1:] = [None if x and x.type.shape == (0,) else x for x in call.inputs[1:]]
 
 
 @_before(NEWEST_OPSET + 1, "GRU LSTM RNN")

@@ -13,29 +13,30 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from opgraph import dims, dtypes, ops
+from opgraph import dtypes, ops
 from opgraph.builder import Graph
-from opgraph.builder.draft import Draft
 from opgraph.errors import UnsupportedError
 from opgraph.infer.foreign import Foreign
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Body, Node, Requirement, Tensor, TensorType
+from opgraph.infer.primitive import defines
+from opgraph.ir import Body, Node, Tensor, TensorType
 from opgraph.ir.program import computed_by
-from opgraph.onnx.downgrade import Inexpressible, express, onnx_name
+from opgraph.onnx.downgrade import Inexpressible, can_be_optional, express, onnx_name
 from opgraph.onnx.exact import write_attribute
-from opgraph.onnx.formulas import formula_of, own_formula
+from opgraph.onnx.expansions import expansion_of, own_expansion
 from opgraph.onnx.functions import schema_of
 from opgraph.onnx.naming import CODES, FIRST_IR_WITH_DEFAULTS, NEWEST_OPSET, OWN_DOMAIN, OWN_VERSION
-from opgraph.onnx.notes import Notes, Stated
+from opgraph.onnx.notes import ANY_RANK, OWN_GRADIENT_KEY, Notes
+from opgraph.onnx.requirements import needed_by_nodes, stated_by_user
 from opgraph.onnx.steps import read_steps
 from opgraph.onnx.tensors import HostArray
-from opgraph.onnx.types import write_type
+from opgraph.onnx.types import declare_results, write_type
 
 _FIRST_IR_WITH_OVERLOADS = 10
-_DEEPEST_FORMULA = 32  # an operator that has a rule of its own may use itself in its formula, without end
+_DEEPEST_EXPANSION = 32  # an operator that has a rule of its own may use itself in its expansion, without end
 
 # What to do with a standard node that the opset cannot hold just as it is. "inline" and "call" both convert it
-# where they can; otherwise its formula takes its place, or becomes a function that it calls. With "inline", the
+# where they can; otherwise its expansion takes its place, or becomes a function that it calls. With "inline", the
 # opset is settled, so an operator that ONNX lacks goes without its function if the opset cannot hold that.
 Fallback = Literal["refuse", "inline", "call"]
 
@@ -53,17 +54,18 @@ class Export:
         self.weights: list[tuple[TensorProto, HostArray]] = []
         self.domains = {"": opset}
         self.taken: set[str] = set()  # ONNX lets no subgraph use a name of the graphs around it
-        self.depth = 0  # of the formulas being written, one within another
+        self.depth = 0  # of the expansions being written, one within another
+        self.gradient_rules = 0  # how many nodes with one of their own have been written as their expansions
         self.model.graph.name = "main"
-        _Writer(self, graph.draft, self.model.graph).main().write(self.model)
+        _Writer(self, graph, self.model.graph).main().write(self.model)
         self.model.opset_import.extend(itertools.starmap(helper.make_opsetid, self.domains.items()))
         needed = _FIRST_IR_WITH_OVERLOADS if self.model.functions else FIRST_IR_WITH_DEFAULTS
         self.model.ir_version = max(helper.find_min_ir_version_for(self.model.opset_import[:1]), needed)
 
     @contextlib.contextmanager
-    def within_formula(self) -> Iterator[None]:
-        if self.depth == _DEEPEST_FORMULA:
-            raise UnsupportedError("formulas are nested too deeply to be saved")
+    def within_expansion(self) -> Iterator[None]:
+        if self.depth == _DEEPEST_EXPANSION:
+            raise UnsupportedError("expansions are nested too deeply to be saved")
         self.depth += 1
         try:
             yield
@@ -84,25 +86,60 @@ class Export:
 
 
 class _Writer:
-    """For one graph, subgraph or function."""
+    """Writes one graph, subgraph or function."""
 
-    def __init__(self, export: Export, draft: Draft, target: GraphProto | FunctionProto) -> None:
-        self._export, self._draft, self._target = export, draft, target
+    def __init__(self, export: Export, source: Graph, target: GraphProto | FunctionProto) -> None:
+        draft = source.draft
+        self._export, self._source, self._draft, self._target = export, source, draft, target
+        self._expanded: dict[Node, str | None] = {}  # with the operator that each loads as, if that is registered
         self._names: dict[Tensor, str] = {}
         self._node_names: set[str] = set()
         self._computed = computed_by(draft.nodes)
         self._defined = {*draft.inputs, *self._computed}
+        self._optionals: dict[str, Tensor] = {}  # the inputs and outputs that are declared so
         self._notes = Notes()
 
     def main(self) -> Notes:
-        graph, draft = self._graph, self._draft
+        """Write the model's own graph, and return its notes."""
+        draft = self._draft
         for tensor in draft.inputs:
-            write_type(graph.input.add(name=self._claim(tensor, tensor.name)), tensor.type)
-            if tensor.name in draft.defaults:
-                self._add_weight(tensor.name, draft.defaults[tensor.name])
-        for value, tensor in zip(self._contents(is_main=True), draft.outputs.values()):
+            self._input(tensor)
+        for value, (name, tensor) in zip(self._contents(is_main=True), draft.outputs.items()):
+            value.type.ParseFromString(draft.declared_types.get(name, b""))
+            if value.name in self._optionals:
+                value.type.optional_type.SetInParent()
+            elif value.type.HasField("optional_type") and tensor.type.dtype is not dtypes.UNKNOWN:
+                value.ClearField("type")
             write_type(value, tensor.type)
         return self._notes
+
+    def _input(self, tensor: Tensor) -> None:
+        name, default = self._unused(tensor.name), self._draft.defaults.get(tensor.name)
+        value, self._names[tensor] = self._graph.input.add(name=name), name
+        if default is not None:
+            self._add_weight(name, default)
+            if tensor.type.shape is None:
+                value.CopyFrom(
+                    helper.make_tensor_value_info(name, CODES[default.dtype], [None] * default.ndim, ANY_RANK)
+                )
+        elif self._needs_optional(tensor) and tensor not in self._pinned:
+            value.type.optional_type.SetInParent()
+            self._optionals[name] = tensor
+            self._notes.aliases.append(self._claim(tensor, f"{name}/tensor"))
+            self._graph.node.add(op_type="OptionalGetElement", input=[name], output=[self._names[tensor]])
+        write_type(value, tensor.type)
+
+    def _needs_optional(self, tensor: Tensor, declared: bytes = b"") -> bool:
+        """Return whether an input or output must go in an optional, the one place where ONNX takes an unknown rank."""
+        if tensor.type.shape is not None or onnx.TypeProto.FromString(declared).tensor_type.HasField("shape"):
+            return False
+        return can_be_optional(tensor.type.dtype, self._export.opset)
+
+    @functools.cached_property
+    def _pinned(self) -> list[Tensor]:
+        """The values that the subgraphs of foreign nodes read by name."""
+        foreign = [node for node in self._draft.nodes if isinstance(node.op, Foreign)]
+        return [x for node in foreign for x in node.inputs[sum(node.op.slots) :] if x]
 
     def subgraph(self, formal_shapes: Sequence[tuple[int, ...]], captured: Sequence[str]) -> None:
         """Shapes are not declared, but for these first ones, since they may change from one trip to the next."""
@@ -139,24 +176,28 @@ class _Writer:
         for node in draft.nodes:
             self._write(node)
         for alias, tensor in aliases.items():
-            self._add("Identity", [tensor], [alias], f"{alias}/alias")
+            self._add("Optional" if alias in self._optionals else "Identity", [tensor], [alias], f"{alias}/alias")
         own = set(draft.tensors.values()).difference(draft.inputs)
         notes.names = {name: t.name for t, name in self._names.items() if t in own and name != t.name}
         notes.outputs = {written: name for written, name in zip(outputs, draft.outputs) if written != name}
-        notes.aliases = list(aliases)
-        notes.requirements = [self._stated(entry) for entry in draft.knowledge.requirements if entry.node is None]
+        notes.aliases += aliases
+        notes.requirements = stated_by_user(draft, self._names)
+        notes.needs = needed_by_nodes(self._source, self._names, self._expanded)
         return [self._graph.output.add(name=name) for name in outputs]
 
     def _name_outputs(self, is_main: bool) -> tuple[list[str], dict[str, Tensor]]:
         """A value takes the name of its output where it can; the other outputs need a node to give them theirs."""
         draft = self._draft
-        pinned = [x for node in draft.nodes if isinstance(node.op, Foreign) for x in node.inputs[sum(node.op.slots) :]]
-        for tensor in pinned:  # the subgraphs of a foreign node read these by name
-            if tensor is not None and tensor not in self._names:
+        for tensor in self._pinned:
+            if tensor not in self._names:
                 self._claim(tensor, tensor.name)
         outputs, aliases = [], {}
         for name, tensor in draft.outputs.items():
-            may_be_output = is_main or tensor in self._computed
+            if is_main and self._optionals.get(name) is tensor:
+                outputs.append(name)
+                continue
+            is_optional = is_main and self._needs_optional(tensor, draft.declared_types.get(name, b""))
+            may_be_output = (is_main or tensor in self._computed) and not is_optional
             if not is_main and draft.tensors.get(name) in draft.inputs:
                 name += "/output"
             if may_be_output and tensor not in self._names:
@@ -166,17 +207,9 @@ class _Writer:
             else:
                 outputs.append(self._unused(name))
                 aliases[outputs[-1]] = tensor
+                if is_optional:
+                    self._optionals[outputs[-1]] = tensor
         return outputs, aliases
-
-    def _stated(self, requirement: Requirement) -> Stated:
-        draft, places = self._draft, {}
-        for symbol in sorted(requirement.condition.symbols):
-            tensor, axis = draft.sources.get(dims.symbol(symbol), (None, 0))
-            if tensor in self._names:
-                places[symbol] = self._names[tensor], axis
-        position = draft.stated_at.get(requirement.condition, 0)
-        after = self._names[draft.nodes[position - 1].outputs[0]] if position else None
-        return Stated(str(requirement.condition), requirement.why, after, places)
 
     def _unused(self, stem: str) -> str:
         """The stem itself if it is free, and otherwise a name that nothing in this graph has or will want."""
@@ -231,7 +264,7 @@ class _Writer:
         if isinstance(node.op, Foreign):
             self._foreign(node)
         elif (op_type := onnx_name(node.op)) is None:
-            self._own_with_formula(node)
+            self._own_with_expansion(node)
         else:
             try:
                 self._standard(node, op_type)
@@ -249,9 +282,9 @@ class _Writer:
                 body = proto.attribute.add(name=name, type=AttributeProto.GRAPH).g
                 body.name = f"{proto.name}/{name}"
                 shapes = node.op.declared_shapes if isinstance(node.op, ops.Loop) else ()
-                _Writer(self._export, value.draft, body).subgraph(shapes, captured)
-                if isinstance(node.op, ops.Scan):
-                    _declare_ranks(body, node)
+                _Writer(self._export, value, body).subgraph(shapes, captured)
+        if isinstance(node.op, ops.Loop | ops.Scan):
+            declare_results(proto, [tensor.type for tensor in node.outputs])
 
     def _substitute(self, node: Node, op_type: str, lack: Inexpressible) -> None:
         """For a standard operator that this opset cannot hold."""
@@ -259,13 +292,13 @@ class _Writer:
         try:
             call, schema = express(node, op_type, NEWEST_OPSET)
         except Inexpressible:  # it takes more than ONNX's operator ever has
-            self._own_with_formula(node)
+            self._own_with_expansion(node)
             return
         error = OpsetLacks(f"{node.label} cannot be saved at opset {export.opset}: {lack}; choose a later opset")
         newest = NodeProto(op_type=op_type, attribute=_attributes(call.attributes, schema))
         newest.input.extend(f"x{index}" if x else "" for index, x in enumerate(call.inputs))
         newest.output.extend(f"y{index}" for index in range(len(node.outputs)))
-        body = export.fallback != "refuse" and formula_of(node, newest, self._knowledge)
+        body = export.fallback != "refuse" and expansion_of(node, newest, self._knowledge)
         if not body or any(isinstance(inner.op, Foreign) for inner in body.nodes):
             raise error
         try:
@@ -273,6 +306,7 @@ class _Writer:
                 self._define(self._own(node), node, body)
             else:
                 self._inline(body, self._outputs(node))
+                self._expanded[node] = None
         except OpsetLacks:
             raise error from None
 
@@ -282,18 +316,20 @@ class _Writer:
         for tensor, name in zip(body.outputs, outputs):
             if tensor in made:
                 self._names.setdefault(tensor, name)
-        with self._export.within_formula():
+        with self._export.within_expansion():
             for inner in body.nodes:
                 self._write(inner)
         for tensor, name in zip(body.outputs, outputs):
             if self._names.get(tensor) != name:
                 self._add("Identity", [tensor], [name], "")
 
-    def _own_with_formula(self, node: Node) -> None:
-        if (body := own_formula(node, self._knowledge)) is None:
+    def _own_with_expansion(self, node: Node) -> None:
+        if (body := own_expansion(node, self._knowledge)) is None:
             self._own(node)
         elif self._export.depth:  # onnxruntime cannot find an overload that a function calls
             self._inline(body, self._outputs(node))
+            self._expanded[node] = None
+            self._export.gradient_rules += defines(node.op, "grad")
         else:
             proto = self._own(node)
             with self._export.optional_function():
@@ -304,7 +340,7 @@ class _Writer:
         functions = self._export.model.functions
         function = functions.add(domain=proto.domain, name=proto.op_type, overload=str(len(functions)))
         function.attribute.extend(attribute.name for attribute in proto.attribute)
-        writer = _Writer(self._export, Draft(self._knowledge), function)
+        writer = _Writer(self._export, Graph(), function)
         writer._knowledge = self._knowledge
         for tensor in node.inputs[: len(proto.input)]:
             function.input.append(self._unused("input"))
@@ -312,7 +348,11 @@ class _Writer:
                 writer._names[tensor] = function.input[-1]
                 writer._defined.add(tensor)
         function.output.extend(self._unused("output") for _ in node.outputs)
+        rules = self._export.gradient_rules
         writer._inline(body, function.output)
+        if defines(node.op, "grad") or self._export.gradient_rules > rules:
+            function.metadata_props.add(key=OWN_GRADIENT_KEY, value="true")
+        self._expanded[node] = node.op.op_name
         function.opset_import.extend(itertools.starmap(helper.make_opsetid, self._export.domains.items()))
         proto.overload = function.overload
 
@@ -363,15 +403,6 @@ class _Writer:
         for tensor in node.outputs:
             if tensor.type.dtype is not dtypes.UNKNOWN and isinstance(self._target, GraphProto):
                 write_type(self._target.value_info.add(name=self._name(tensor)), TensorType(tensor.type.dtype, None))
-
-
-def _declare_ranks(body: GraphProto, scan: Node) -> None:
-    """onnxruntime runs a Scan only if it knows the ranks of the body's outputs, and cannot always infer them."""
-    carried = len(body.input) - scan.op.num_scan_inputs
-    for index, (value, tensor) in enumerate(zip(body.output, scan.outputs)):
-        if tensor.type.shape is not None and tensor.type.dtype is not dtypes.UNKNOWN:
-            rank = len(tensor.type.shape) - (index >= carried)
-            value.type.CopyFrom(helper.make_tensor_type_proto(CODES[tensor.type.dtype], [None] * rank))
 
 
 def _since(op_type: str, opset: int) -> int:

@@ -26,7 +26,7 @@ from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
 from opgraph.onnx.inputs import declared_dtype
 from opgraph.onnx.naming import OLDEST_OPSET, registered_name
-from opgraph.onnx.notes import Notes
+from opgraph.onnx.notes import OWN_GRADIENT_KEY, Notes
 from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
 from opgraph.onnx.repeats import by_name
 from opgraph.onnx.sequences import Sequences
@@ -124,6 +124,9 @@ class Scope:
         inputs = list(map(self.values.get, step.inputs))
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if self.notes and any(inputs[:1]) and self.notes.unwraps(step):
+            self.values[step.outputs[0]] = self.values[step.inputs[0]]
+            return
         names = [name and self._unused(self.prefix + name) for name in step.outputs] if self.prefix else step.outputs
         attributes = self._attributes(step) if step.attributes else {}
         node = ""
@@ -182,7 +185,11 @@ class Scope:
                 )
             function = standard_body(step, self.opsets, attributes, inputs)
         if function is not None:
-            return self._named(self.inline(function, node, inputs, attributes, step.outputs), names, inputs)
+            made = self.inline(function, node, inputs, attributes, step.outputs)
+            if any(entry.key == OWN_GRADIENT_KEY for entry in function.metadata_props):
+                call = Call(self.draft, self.shared.operators, node, step.op_type, inputs, {}, names)
+                made = _without_gradient(call, registered_name(step.domain, step.op_type), made)
+            return self._named(made, names, inputs)
         if op is None:
             raise UnsupportedError(_advice(step, version))
         values, graphs = {}, {}
@@ -372,6 +379,15 @@ def _weight_type(tensor: TensorProto | SparseTensorProto) -> TensorType | None:
         if dtype is not None and math.prod(shape) > MAX_ELEMENTS and min(shape) > 0 and dtype in dtypes.FLOATS:
             return TensorType(dtype, shape)
     return None
+
+
+def _without_gradient(call: Call, op: str, results: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Mark what a function made, so that `og.grad` does not take its nodes' gradient for the operator's own."""
+    sources = [x for x in call.inputs if x and x.type.dtype in dtypes.FLOATS]
+    return [
+        call.apply("_LostGradient", y, *sources, of=op) if y and sources and y.type.dtype in dtypes.FLOATS else y
+        for y in results
+    ]
 
 
 def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from onnx import TensorShapeProto, ValueInfoProto
+from onnx import TensorShapeProto, ValueInfoProto, helper
 
 from opgraph import dims
 from opgraph.dims import Expr, Size
@@ -16,7 +16,9 @@ from opgraph.dtypes import DType
 from opgraph.errors import GraphError, ModelError, UnsupportedError, suggest
 from opgraph.ir import TensorType
 from opgraph.ir.types import read_shape, split_type
+from opgraph.onnx.notes import ANY_RANK
 from opgraph.onnx.tensors import dtype_of
+from opgraph.onnx.types import tensor_type_of
 
 _NO_NAME = ("", "?", "*", "-1", "None")  # two dims that are written so need not be equal
 _FUNCTIONS = ("min", "max", "broadcast")
@@ -32,6 +34,13 @@ def declared_dtype(value: ValueInfoProto) -> DType:
         return dtype_of(value.type.tensor_type.elem_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"the input {value.name!r}: {error}") from None
+
+
+def as_saved(value: ValueInfoProto) -> ValueInfoProto:
+    """Return an input of a saved graph as that had it. One of unknown rank was disguised, since ONNX needs a rank."""
+    if not value.type.HasField("optional_type") and value.doc_string != ANY_RANK:
+        return value
+    return helper.make_tensor_value_info(value.name, tensor_type_of(value).elem_type, None)
 
 
 class InputTypes:

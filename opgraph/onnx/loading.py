@@ -18,7 +18,7 @@ from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.onnx.files import Source, naming_bad_text, read_model
 from opgraph.onnx.functions import read_opsets
 from opgraph.onnx.importer import Scope, Shared, Weights, initializers
-from opgraph.onnx.inputs import InputTypes
+from opgraph.onnx.inputs import InputTypes, as_saved
 from opgraph.onnx.naming import FIRST_IR_WITH_DEFAULTS
 from opgraph.onnx.notes import Notes
 from opgraph.onnx.repeats import by_name
@@ -29,6 +29,7 @@ class Imported:
     graph: Graph
     dim_texts: Mapping[str, str]  # for each symbol that was renamed, what the model calls it
     values: Mapping[str, Tensor]  # by their names in the model
+    is_retyped: bool  # an input has been given another type than the model's
 
 
 def load(
@@ -80,7 +81,9 @@ def _import(
     scope = Scope(Shared(model, path, weights), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)
     fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
-    listed = by_name([(value.name, value) for value in source.input], f"the graph {source.name!r}", "inputs")
+    listed = by_name(
+        [(x.name, as_saved(x) if notes else x) for x in source.input], f"the graph {source.name!r}", "inputs"
+    )
     declared = InputTypes([v for name, v in listed.items() if name not in fixed], given, dims or {}, bool(notes))
     if notes:
         notes.fixed = {name: parse_size(str(size)) for name, size in (dims or {}).items()}
@@ -94,7 +97,12 @@ def _import(
     for condition in [require] if isinstance(require, str) else require:
         graph.require(condition)
     scope.add_contents(source)
-    return Imported(graph, declared.texts, scope.values)
+    for value in source.output:
+        type = scope.values[value.name].type
+        if type.shape is None or type.dtype is dtypes.UNKNOWN:
+            name = notes.outputs.get(value.name, value.name) if notes else value.name
+            graph.draft.declared_types[name] = value.type.SerializeToString()
+    return Imported(graph, declared.texts, scope.values, bool(given))
 
 
 def _fixed_initializers(model: onnx.ModelProto, overridable: bool | None) -> set[str]:

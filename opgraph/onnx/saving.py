@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from opgraph.builder import Graph
 from opgraph.errors import GraphError, ModelError
+from opgraph.onnx.checking import passes_inference, write_numbers_as_text
 from opgraph.onnx.exporter import Export, Fallback, OpsetLacks
 from opgraph.onnx.external import write_data_file
 from opgraph.onnx.files import MAX_BYTES, check_model_suffix, write_model
@@ -47,6 +48,8 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
     for proto, array in weights:
         if not proto.external_data:
             proto.raw_data = array.tobytes()
+    if not passes_inference(export.model):
+        write_numbers_as_text(export.model)
     write_model(export.model, target)
 
 

@@ -108,7 +108,7 @@ class TensorReader:
 def _shape_of(tensor: TensorProto | SparseTensorProto) -> list[int]:
     if len(tensor.dims) > MAX_RANK:
         raise ValueError(f"its rank is {len(tensor.dims)}, past the limit of {MAX_RANK}")
-    shape = tensor.dims[:]
+    shape: list[int] = tensor.dims[:]
     if shape and min(shape) < 0:
         raise ValueError(f"its shape {shape} has a negative size")
     return shape

@@ -37,6 +37,7 @@ from opgraph.ops.scans import *  # noqa: F403
 from opgraph.ops.signal import *  # noqa: F403
 from opgraph.ops.slicing import *  # noqa: F403
 from opgraph.ops.softmax import *  # noqa: F403
+from opgraph.ops.stand_in import *  # noqa: F403
 from opgraph.ops.suppression import *  # noqa: F403
 from opgraph.ops.unique import *  # noqa: F403
 

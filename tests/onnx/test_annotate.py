@@ -63,10 +63,11 @@ def test_later_requirements_shorten_earlier_formulas():
     assert shapes(annotate(model).graph.value_info) == {"t": ["N", 3]}
 
 
-def test_nothing_is_claimed_past_an_unknown_operator():
+def test_no_size_is_claimed_past_an_unknown_operator():
     annotated = annotate(parse("g (float[N] x) => (float[5] y) { t = acme.Mystery (x)  y = acme.Mystery (t) }"))
     assert not annotated.graph.value_info
-    assert shapes(annotated.graph.output) == {"y": None}
+    assert shapes(annotated.graph.output) == {"y": [0]}  # one dim, with neither a number nor a name
+    assert not annotated.graph.output[0].type.tensor_type.shape.dim[0].HasField("dim_value")
 
 
 def test_external_data_stays_external(tmp_path):

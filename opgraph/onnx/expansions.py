@@ -1,4 +1,4 @@
-"""A node as other nodes, for an opset that lacks its operator."""
+"""Spells a node out in other operators, for a file whose readers may lack its own."""
 
 from __future__ import annotations
 
@@ -24,23 +24,23 @@ from opgraph.onnx.naming import NEWEST_OPSET
 from opgraph.onnx.steps import read_steps
 
 
-def formula_of(node: Node, newest: NodeProto, knowledge: Knowledge) -> Body | None:
-    """The operator's own formula, or else ONNX's definition of `newest`, which is the node at the newest opset."""
+def expansion_of(node: Node, newest: NodeProto, knowledge: Knowledge) -> Body | None:
+    """Return the operator's own expansion, or else ONNX's definition of `newest`, the node at the newest opset."""
     draft = Draft(knowledge, prefix=f"{node.name}/")
     try:
         if rewrite := _REWRITES.get(node.op.op_name):
             result = rewrite(Call(draft, Operators(), node.name, node.op.op_name, list(node.inputs), {}, ()), node.op)
             return Body(tuple(draft.nodes), (result,)) if result and len(node.outputs) == 1 else None
-        return own_formula(node, knowledge) if defines(node.op, "expand") else _definition(node, newest, draft)
+        return own_expansion(node, knowledge) if defines(node.op, "expand") else _definition(node, newest, draft)
     except (InferenceError, ModelError):
         return None
 
 
-def own_formula(node: Node, knowledge: Knowledge) -> Body | None:
-    """What the operator's `expand` gives for this node's types, if it has one."""
+def own_expansion(node: Node, knowledge: Knowledge) -> Body | None:
+    """Return what the operator's `expand` gives for this node's types, if it has one."""
     if node.body or not defines(node.op, "expand"):
         return node.body
-    with contextlib.suppress(Exception):  # an operator with a rule and a kernel works even where its formula fails
+    with contextlib.suppress(Exception):  # an operator with a rule and a kernel works even where its expansion fails
         return expand_formula(knowledge, node.op, node.inputs, node.name)
     return None
 
@@ -60,23 +60,23 @@ def _wide_indices(call: Call, op: Any) -> Tensor | None:
 
 
 def _log1p(call: Call, op: Any) -> Tensor:
-    """log(u)*x/(u - 1) with u = 1 + x: the quotient undoes the rounding of u."""
+    """log(u) + (x - (u - 1))/u with u = 1 + x: the second term undoes the rounding of u, and has no slope."""
     x, apply = call.input(0), call.apply
-    one = call.constant(1, x.type.dtype)
+    zero, one = (call.constant(number, x.type.dtype) for number in (0, 1))
     u = apply("Add", x, one)
-    logarithm, rounded = apply("Log", u), apply("Sub", u, one)
-    corrected = apply("Mul", logarithm, apply("Div", x, rounded))
-    return apply("Where", apply("Equal", u, one), x, apply("Where", apply("Equal", rounded, x), logarithm, corrected))
+    rounded = apply("Sub", u, one)
+    is_exact = apply("Equal", rounded, x)  # as at -1 and at infinity, where the quotient would be NaN
+    error = apply("Where", is_exact, zero, apply("Sub", x, rounded))
+    return apply("Add", apply("Log", u), apply("Div", error, apply("Where", is_exact, one, u)))
 
 
 def _expm1(call: Call, op: Any) -> Tensor:
-    """(u - 1)*x/log(u) with u = exp(x), which is needed only near 0."""
+    """(u - 1) + u*(x - log(u)) with u = exp(x): the second term undoes the rounding of u, which matters only near 0."""
     x, apply = call.input(0), call.apply
-    one = call.constant(1, x.type.dtype)
-    u = apply("Exp", x)
-    plain = apply("Sub", u, one)
-    corrected = apply("Where", apply("Equal", u, one), x, apply("Mul", plain, apply("Div", x, apply("Log", u))))
-    return apply("Where", apply("Less", apply("Abs", x), one), corrected, plain)
+    zero, one = (call.constant(number, x.type.dtype) for number in (0, 1))
+    small = apply("Where", apply("Less", apply("Abs", x), one), x, zero)
+    u = apply("Exp", small)
+    return apply("Add", apply("Sub", apply("Exp", x), one), apply("Mul", u, apply("Sub", small, apply("Log", u))))
 
 
 def _layer_normalization(call: Call, op: Any) -> Tensor | None:
@@ -92,7 +92,7 @@ def _layer_normalization(call: Call, op: Any) -> Tensor | None:
     return apply("Add", y, call.input(2)) if any(call.inputs[2:]) else y
 
 
-# For operators that need no formula to run, and that ONNX defines by others either badly or not at all.
+# For operators that need no expansion to run, and that ONNX defines by others either badly or not at all.
 _REWRITES: dict[str, Callable[[Call, Any], Tensor | None]] = {
     "Expm1": _expm1,
     "GatherND": _wide_indices,
