@@ -66,7 +66,7 @@ def _stated(
     places = {}
     for symbol in sorted(requirement.condition.symbols):
         tensor, axis = draft.sources.get(dims.symbol(symbol), (None, 0))
-        if tensor in names:
+        if tensor is not None and tensor in names:
             places[symbol] = names[tensor], axis
     after = names[draft.nodes[position - 1].outputs[0]] if position else None
     return Stated(str(requirement.condition), requirement.why, after, places, requirement.node, op)

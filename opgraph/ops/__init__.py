@@ -44,4 +44,6 @@ from opgraph.ops.unique import *  # noqa: F403
 if not _typing.TYPE_CHECKING:  # a type checker would take any name for an operator
 
     def __getattr__(name):
+        if name in _registry.names():  # a user's operator, or an installed package's
+            return _registry.lookup(name).inferer
         raise _errors.UnknownNameError(f"ops has no operator {name!r}{_errors.suggest(name, _registry.names())}")
