@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs
 
 from opgraph.errors import ModelError, UnsupportedError
 from opgraph.ir import Tensor
-from opgraph.onnx.limits import MAX_INLINED_NODES
+from opgraph.onnx.limits import MAX_INLINED_NODES, MAX_INLINED_PER_NODE
 from opgraph.onnx.naming import CODES, NEWEST_OPSET, OLDEST_OPSET, OWN_DOMAIN, OWN_VERSION, plain_domain
 from opgraph.onnx.repeats import by_name, check_distinct
 from opgraph.onnx.steps import Step, check_nesting, subgraphs
@@ -45,6 +45,13 @@ def changed_by_oldest_opset(op_type: str, version: int) -> bool:
     return schema is not None and schema.since_version > version
 
 
+class _Extent(NamedTuple):
+    """How much some nodes come to, once inlined."""
+
+    nodes: int = 0
+    references: int = 0  # to the attributes of the function around them, each of which repeats what it is given
+
+
 class ModelFunctions:
     """A model's own functions. Recursion and runaway expansion are refused before anything is inlined."""
 
@@ -55,32 +62,55 @@ class ModelFunctions:
             owner = f"the function {function.name!r}"
             check_distinct(function.input, owner)
             by_name([(default.name, default) for default in function.attribute_proto], owner, "attributes")
-        self._sizes: dict[_Key, int] = {}
-        if self._functions and (size := self._count(model.graph.node, [], 0)) > MAX_INLINED_NODES:
-            raise ModelError(f"the model's functions expand to {size:,} nodes, past the limit of {MAX_INLINED_NODES:,}")
+        self._extents: dict[_Key, _Extent] = {}
+        self._written = 0  # nodes of the file that have been counted
+        if self._functions:
+            size = self._count(model.graph.node, [], 0).nodes
+            if size > (limit := MAX_INLINED_NODES + MAX_INLINED_PER_NODE * self._written):
+                raise ModelError(
+                    f"the model's functions expand to {size:,} nodes, past the limit of {limit:,} for this file"
+                )
 
     def called_by(self, step: Step) -> FunctionProto | None:
         return self._functions.get((step.domain, step.op_type, step.proto.overload))
 
-    def _count(self, nodes: Iterable[NodeProto], callers: list[_Key], depth: int) -> int:
+    def _count(self, nodes: Iterable[NodeProto], callers: list[_Key], depth: int) -> _Extent:
         check_nesting(depth)
-        total = 0
+        total = references = 0
         for node in nodes:
             key = plain_domain(node.domain), node.op_type, node.overload
-            if key in callers:
-                chain = " calls ".join(repr(name) for _, name, _ in [*callers[callers.index(key) :], key])
-                raise ModelError(f"the model's functions are recursive: {chain}")
-            if key in self._functions and key not in self._sizes:
-                self._sizes[key] = self._count(self._functions[key].node, [*callers, key], depth + 1)
-            total += 1 + self._sizes.get(key, 0)
-            total += sum(self._count(g.node, callers, depth + 1) for a in node.attribute for g in subgraphs(a))
-        return total
+            callee, attributes = self._callee(key, callers, depth), self._attributes(node.attribute, callers, depth)
+            # A large node takes as long to inline as many small ones.
+            bulk = node.ByteSize() // 1024 + len(node.input) // 8 if callers or callee.nodes else 0
+            self._written += 1 + bulk
+            uses = max(callee.references, 1)
+            total += 1 + callee.nodes + uses * (bulk + attributes.nodes)
+            references += uses * attributes.references
+        return _Extent(total, references)
+
+    def _attributes(self, attributes: Sequence[AttributeProto], callers: list[_Key], depth: int) -> _Extent:
+        inner = [self._count(graph.node, callers, depth + 1) for a in attributes for graph in subgraphs(a)]
+        references = sum(bool(attribute.ref_attr_name) for attribute in attributes)
+        return _Extent(sum(part.nodes for part in inner), references + sum(part.references for part in inner))
+
+    def _callee(self, key: _Key, callers: list[_Key], depth: int) -> _Extent:
+        if key in callers:
+            chain = " calls ".join(repr(name) for _, name, _ in [*callers[callers.index(key) :], key])
+            raise ModelError(f"the model's functions are recursive: {chain}")
+        if key in self._functions and key not in self._extents:
+            function, within = self._functions[key], [*callers, key]
+            body = self._count(function.node, within, depth + 1)
+            defaults = self._attributes(function.attribute_proto, within, depth).nodes
+            defaults += sum(default.ByteSize() for default in function.attribute_proto) // 1024
+            interface = (len(function.input) + len(function.attribute_proto) + len(function.opset_import)) // 8
+            self._extents[key] = _Extent(body.nodes + body.references * defaults + interface, body.references)
+        return self._extents.get(key, _Extent())
 
 
 def standard_body(
     step: Step, opsets: Mapping[str, int], attributes: Mapping[str, AttributeProto], inputs: Sequence[Tensor | None]
 ) -> FunctionProto | None:
-    """ONNX's definition of an operator by others, with the schema's defaults as the function's own."""
+    """Return ONNX's definition of an operator by others, with the schema's defaults as the function's own."""
     version = opsets.get(step.domain, 1)
     schema = schema_of(step.domain, step.op_type, version)
     if schema is None:

@@ -25,13 +25,14 @@ from opgraph.onnx.attributes import attribute_value, constant_value
 from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
 from opgraph.onnx.inputs import declared_dtype
+from opgraph.onnx.limits import MAX_PREFIX
 from opgraph.onnx.naming import OLDEST_OPSET, registered_name
 from opgraph.onnx.notes import OWN_GRADIENT_KEY, Notes
 from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
 from opgraph.onnx.repeats import by_name
 from opgraph.onnx.sequences import Sequences
 from opgraph.onnx.steps import Step, check_body_names, check_nesting, in_order, own_names, read_steps
-from opgraph.onnx.tensors import TensorReader
+from opgraph.onnx.tensors import HostArray, TensorReader
 
 # How much of the weights a graph gets. Only "read" gives one that may be kept, and run. With "mapped", external data
 # stays in its files. With "typed", the large float initializers of the model itself have only their types as well.
@@ -47,6 +48,7 @@ class Shared:
         self.weights, self.tensors = weights, TensorReader(path, maps_files=weights != "read")
         self.functions, self.operators = ModelFunctions(model), Operators()
         self.node_names: set[str] = set()
+        self.constants: set[Tensor] = set()  # that the file stores, as against those that inference has folded
         self.sequences = Sequences()
         self._routes: dict[tuple[str, str, int], tuple[str | None, Sequence[Adapter]]] = {}
 
@@ -86,7 +88,7 @@ class Scope:
                 self.values[name] = self.draft.adopt(Tensor(name, type))
                 continue
             try:
-                self.values[name] = self.draft.add_constant(self.shared.tensors.read(tensor, name), name)
+                self.values[name] = self._constant(self.shared.tensors.read(tensor, name), name)
             except UnsupportedError:
                 key = "value" if isinstance(tensor, TensorProto) else "sparse_value"
                 self._add(*read_steps([onnx.helper.make_node("Constant", [], [name], **{key: tensor})]))
@@ -133,7 +135,7 @@ class Scope:
         try:
             if step.op_type == "Constant" and not step.domain and not self.notes:  # in a saved graph it was a node
                 value = constant_value(attributes, self.shared.tensors, names[0])
-                results: Sequence[Tensor] = [self.draft.add_constant(value, names[0] or None)]
+                results: Sequence[Tensor] = [self._constant(value, names[0] or None)]
             else:
                 node = self._node_name(step)
                 results = self._translate(step, node, inputs, attributes, names)
@@ -147,6 +149,11 @@ class Scope:
             results = self._foreign(step, node, inputs, attributes, names, why)
         self.values.update(zip(step.outputs, results))
         self.values.pop("", None)
+
+    def _constant(self, data: HostArray, name: str | None) -> Tensor:
+        tensor = self.draft.add_constant(data, name)
+        self.shared.constants.add(tensor)
+        return tensor
 
     def _attributes(self, step: Step) -> dict[str, AttributeProto]:
         """Return them by name. A reference is replaced by the call's attribute, or left out if the call has none."""
@@ -231,7 +238,7 @@ class Scope:
             values,
             arguments={**{default.name: default for default in function.attribute_proto}, **attributes},
             absent=[name for name in function.input if name not in values],
-            prefix=f"{node}/",
+            prefix=f"{node if len(node) < MAX_PREFIX else self.draft.unused_name('call')}/",
             depth=self.depth + 1,
             is_vague=self.is_vague,
         )
@@ -293,8 +300,7 @@ class Scope:
         """Make each graph attribute a Graph, whose last inputs are the outer values that the node passes on."""
         outer = {name: self.values[name] for name in captures if name in self.values}
         # What a node computes is no constant of the body's: a run that breaks an assumption may change it.
-        constants = {tensor for tensor in outer.values() if tensor.data is not None}
-        constants = constants and constants.difference(*(node.outputs for node in self.draft.nodes))
+        constants = self.shared.constants
         for is_vague in (True,) if self.is_vague else (False, True):
             captured = {name: tensor for name, tensor in outer.items() if is_vague or tensor not in constants}
             try:
@@ -323,7 +329,7 @@ class Scope:
             if name in captured:
                 scope.values[local] = draft.add_input(local, tensor.type.dtype, None if is_vague else tensor.type.shape)
             elif tensor.data is not None:
-                scope.values[local] = draft.add_constant(tensor.data, local)
+                scope.values[local] = scope._constant(tensor.data, local)
         scope.add_contents(graph)
         return body
 
@@ -350,10 +356,13 @@ class Scope:
         return True
 
     def _node_name(self, step: Step) -> str:
+        """Return a name that no other node of the model has."""
         taken, given = self.shared.node_names, step.proto.name
-        name = self.prefix + given
-        while not given or name in taken:
-            name = given = self.draft.unused_name(self.prefix + (step.proto.name or step.op_type))
+        name = stem = self.prefix + (given or step.op_type)
+        if not given or name in taken:
+            name = self.draft.unused_name(stem)
+        while name in taken:  # each subgraph counts from 0 again
+            name = self.draft.unused_name(f"{stem}_{len(taken)}")
         taken.add(name)
         return name
 

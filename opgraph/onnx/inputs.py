@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 import unicodedata
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
 from onnx import TensorShapeProto, ValueInfoProto, helper
@@ -15,7 +16,7 @@ from opgraph.dims.expr import lone_atoms
 from opgraph.dtypes import DType
 from opgraph.errors import GraphError, ModelError, UnsupportedError, suggest
 from opgraph.ir import TensorType
-from opgraph.ir.types import read_shape, split_type
+from opgraph.ir.types import MAX_RANK, read_shape, split_type
 from opgraph.onnx.notes import ANY_RANK
 from opgraph.onnx.tensors import dtype_of
 from opgraph.onnx.types import tensor_type_of
@@ -56,6 +57,9 @@ class InputTypes:
         names = [value.name for value in values]
         for name in given.keys() - set(names):
             raise GraphError(f"the model has no input {name!r}{suggest(name, names) or f'; its inputs are {names}'}")
+        for value in values:
+            if (rank := len(value.type.tensor_type.shape.dim)) > MAX_RANK:
+                raise ModelError(f"the input {value.name!r} has rank {rank}, past the limit of {MAX_RANK}")
         written = [dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim]
         self.texts: dict[str, str] = {}
         self._sizes = _formulas([text for text in dict.fromkeys(written) if text not in _NO_NAME])
@@ -92,8 +96,10 @@ class InputTypes:
 
     def _new_symbol(self, text: str) -> Expr:
         name = re.sub(r"^(?=\d|$)", "_", re.sub(r"\W+", "_", text[:80], flags=re.ASCII).strip("_"))
-        while name in self._taken or not _is_name(name):
+        if name in self._taken or not _is_name(name):
             name += "_"
+        while name in self._taken:
+            name += str(len(self._taken))
         self._taken.add(name)
         return dims.symbol(name)
 
@@ -128,15 +134,19 @@ def _formulas(texts: Sequence[str]) -> dict[str, Size]:
     found: dict[str, Size] = {text: dims.symbol(text) for text in texts if _is_name(text)}
     solved = set(found)
     pending = {text: size for text in texts if text not in found and (size := _formula(text, solved)) is not None}
-    while True:
-        for text, size in pending.items():
-            unsolved = size.symbols - solved
-            if len(unsolved) <= 1 and unsolved <= {atom.key for atom, _ in lone_atoms(size)}:
-                found[text] = pending.pop(text)
-                solved |= unsolved
-                break
-        else:
-            return found
+    readers = defaultdict(list)
+    for text, size in pending.items():
+        for name in size.symbols:
+            readers[name].append(text)
+    queue = deque(pending)
+    while queue:
+        size = pending[text := queue.popleft()]
+        unsolved = size.symbols - solved
+        if len(unsolved) <= 1 and unsolved <= {atom.key for atom, _ in lone_atoms(size)}:
+            found[text] = size
+            solved |= unsolved
+            queue.extend(reader for name in unsolved for reader in readers[name])
+    return found
 
 
 def _formula(text: str, names: set[str]) -> Expr | None:

@@ -17,11 +17,11 @@ from opgraph.errors import UnsupportedError
 from opgraph.infer.folding import elements_of
 from opgraph.ir import Node, Tensor
 from opgraph.onnx.call import Call
+from opgraph.onnx.limits import MAX_JOINED_PARTS
 from opgraph.onnx.steps import Step
 
 _MAKERS = ("SequenceConstruct", "SplitToSequence")
 _READERS = ("ConcatFromSequence", "SequenceAt")
-_MAX_JOINED = 2**12  # items, each of which takes a few nodes
 _NOT_STATIC = "a sequence can be read only at a constant position, or joined if it has a constant length"
 
 
@@ -64,6 +64,7 @@ class Sequences:
     def __init__(self) -> None:
         self._makers: dict[Tensor, Node] = {}
         self._items: dict[Node, _Listed | _Chunks] = {}
+        self._joined = 0
 
     def remember(self, foreign: Node) -> None:
         if foreign.op.op_name in _MAKERS and all(foreign.op.slots) and len(foreign.outputs) == 1:
@@ -83,8 +84,11 @@ class Sequences:
             call.require(items.count >= (index + 1 if index >= 0 else -index), why)
             return attrs.evolve(call, op="Identity", inputs=[items.item(call, index)]).add()
         items = self._items_of(call)
-        if not isinstance(items.count, int) or not 1 <= items.count <= _MAX_JOINED:
+        if not isinstance(items.count, int) or items.count < 1:
             raise UnsupportedError(_NOT_STATIC)
+        if self._joined + items.count > MAX_JOINED_PARTS:
+            raise UnsupportedError(f"the model joins more parts of sequences than the limit of {MAX_JOINED_PARTS:,}")
+        self._joined += items.count
         parts, attributes = [items.item(call, index) for index in range(items.count)], dict(call.attributes)
         if attributes.pop("new_axis", 0):
             axes = call.constant([attributes.get("axis", 0)])

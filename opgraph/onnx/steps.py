@@ -112,7 +112,7 @@ def _ancestors_first(last: Step, makers: dict[str, Step], ready: set[str]) -> It
             continue
         maker = makers.get(name)
         if maker is None:
-            hint = suggest(name, [*makers, *ready][:2000])
+            hint = suggest(name, [other for other in (*makers, *ready) if abs(len(other) - len(name)) <= 2][:200])
             raise ModelError(f"{step.label} reads {name!r}, which nothing defines{hint}")
         if maker in path:
             cycle = [member.label for member in list(path)[list(path).index(maker) :]]
