@@ -217,9 +217,8 @@ class _OnnxPool(OnnxWindowed):
     @property
     def mode_attributes(self) -> dict[str, Any] | None:
         """The attributes that give MaxPool and AvgPool these windows, if there are any."""
-        is_valid = self.auto_pad == "VALID" or (
-            self.auto_pad == "NOTSET" and not any([*(self.pads or ()), self.ceil_mode])
-        )
+        is_unpadded = self.auto_pad == "VALID" or (self.auto_pad == "NOTSET" and not any(self.pads or ()))
+        is_valid = is_unpadded and not self.ceil_mode
         is_dilated = max(self.dilations or [1]) > 1
         if len(self.kernel_shape) != 2 or is_dilated or not (is_valid or self.auto_pad == "SAME_UPPER"):
             return None
@@ -331,7 +330,7 @@ class LpPool(_OnnxPool):
         """The gradient of each window's sum, which is its mean times its cells as long as no window overhangs."""
         mean = recast(self, AveragePool, count_include_pad=True, ceil_mode=False)
         rank, dy = len(self.kernel_shape), dy * math.prod(self.kernel_shape)
-        if not (self.ceil_mode and self.auto_pad == "NOTSET"):
+        if not self.ceil_mode or self.auto_pad.startswith("SAME"):
             return mean.grad(x.graph, dy, dy, x)
         overhang = [stride - 1 for stride in self.per_axis("strides", rank, 1)]
         longer = apply("Pad", x, [0] * (rank + 4) + overhang)

@@ -60,6 +60,10 @@ class Scaling(Primitive):
         if scale.rank <= 1 and ctx.known(scale.size == 1):
             require_scalar(ctx, zero_point)
             return x.shape
+        if scale.rank == 1 and not self.block_size and not -x.rank <= self.axis < x.rank:
+            ctx.require(scale.size == 1, f"x has no axis {self.axis}, so there must be one scale")
+            require_scalar(ctx, zero_point)
+            return x.shape
         axis = ctx.axis(self.axis, x)
         if self.block_size:
             blocks = (x.shape[axis] + self.block_size - 1) // self.block_size
