@@ -197,7 +197,7 @@ class Loop(_ControlFlow):
     def grad(
         self, g: Graph, dy: Any, y: Any, trip_count: Value | None, condition: Value | None, *values: Value
     ) -> list[Value | None]:
-        return [None, None, *through_loop(self, g, dy, (trip_count, condition), values)]
+        return [None, None, *through_loop(self, g, dy, y, trip_count, condition, values)]
 
     @property
     def declared_shapes(self) -> list[tuple[int, ...]]:
@@ -248,7 +248,7 @@ class Scan(_ControlFlow):
         )
 
     def grad(self, g: Graph, dy: Any, y: Any, *values: Value) -> Sequence[Value | None]:
-        return through_scan(self, g, dy, values)
+        return through_scan(self, g, dy, y, values)
 
     def _axes(self, ctx: Context, side: str, count: int) -> Sequence[int]:
         """The axis of each scan input, or of each scan output, with their directions checked."""

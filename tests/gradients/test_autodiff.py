@@ -164,3 +164,73 @@ def test_refuses_bad_arguments(arguments, words):
     g.input("ids", "int64[N]")
     with pytest.raises(og.OpGraphError, match=words):
         og.grad(g, **arguments)
+
+
+def test_a_cotangent_weighs_the_elements():
+    g = square_sum()
+    assert run(og.grad(g, "y", "x", cotangent=[1, -2]), x=[1, 2])["grad_x"] == [6, -24]
+    assert run(og.grad(g, "y", "x", cotangent=2), x=[1, 2])["grad_x"] == [12, 24]
+    fed = og.grad(g, "y", "x", cotangent="dy")
+    assert fed["dy"].type == g["y"].type
+    assert run(fed, x=[1, 2], dy=[0, 1])["grad_x"] == [0, 12]
+
+
+def test_a_cotangent_from_the_graph_is_not_differentiated():
+    g = square_sum()
+    assert run(og.grad(g, "y", "x", cotangent=g["square"]), x=[1, 2])["grad_x"] == [6, 48]
+
+
+def test_several_values_each_with_a_cotangent():
+    derived = og.grad(square_sum(), ["y", "square"], "x", cotangent=[None, [10, 100]])
+    assert run(derived, x=[1, 2])["grad_x"] == [26, 412]
+
+
+def test_a_cotangent_for_a_size_that_depends_on_data():
+    g = og.Graph()
+    x = g.input("x", "float32[N]")
+    g.output(y=ops.Compress()(x, x > 0))
+    derived = og.grad(g, "y", "x", cotangent="dy")
+    assert run(derived, x=[1, -1, 2], dy=[5, 7])["grad_x"] == [5, 0, 7]
+    with pytest.raises(og.OpGraphError):
+        run(derived, x=[1, -1, -2], dy=[5, 7])
+
+
+@pytest.mark.parametrize(
+    ("of", "cotangent", "words"),
+    [
+        ("y", np.ones((3, 2)), r"'y' is float32\[2, 3\], so its cotangent cannot be float32\[3, 2\]"),
+        ("y", np.ones((2, 2, 3)), "its cotangent cannot be"),
+        ("y", "wide", r"its cotangent cannot be float64\[2, 3\]"),
+        (["y", "x"], 1.0, "must be a list of 2"),
+    ],
+)
+def test_refuses_a_cotangent_that_does_not_fit(of, cotangent, words):
+    g = og.Graph()
+    g.input("wide", "float64[2, 3]")
+    g.output(y=-g.input("x", "float32[2, 3]"))
+    with pytest.raises(og.GradientError, match=words):
+        og.grad(g, of, "x", cotangent=cotangent)
+
+
+def test_stop_gradient_holds_a_value_constant_also_after_a_save(tmp_path):
+    g = og.Graph()
+    x = g.input("x", "float32[N]")
+    g.output(y=ops.StopGradient()(x * x) * x)
+    og.save(g, tmp_path / "model.onnx")
+    for graph in (g, og.load(tmp_path / "model.onnx")):
+        assert run(og.grad(graph, "y", "x"), x=[2, 3]) == {"y": [8, 27], "grad_x": [4, 9]}
+
+
+def test_no_rule_is_needed_before_or_after_stop_gradient():
+    g = with_rule(None)
+    held = ops.StopGradient()(g["y"])
+    g.output(z=g.apply("Twice", held, held) * g["a"])
+    assert run(og.grad(g, "z", "a"), a=[[1]], b=[[2]])["grad_a"] == [[12]]
+
+
+def test_a_value_computed_from_constants_has_a_gradient_through_a_subgraph():
+    branch, g = og.Graph(), og.Graph()
+    branch.output(y=branch.input("v", "float32[]") * 5)
+    v = g.apply("Neg", g.constant(2.0), name="v")
+    g.output(y=g.apply("If", g.input("c", "bool[]"), v, then_branch=branch, else_branch=branch, captured=1)[0])
+    assert run(og.grad(g, "y", "v"), c=True)["grad_v"] == 5

@@ -112,15 +112,15 @@ def test_a_weight_that_subgraphs_read(text):
         np.testing.assert_allclose(results[name], wanted)
 
 
-def test_a_carried_value_that_grows_is_refused():
+def test_a_carried_value_that_grows():
     g = load("""
     g (int64 n, double[1] w) => (double[] y) {
         y = Loop (n, , w) <body = step (int64 i, bool go, double[] s) => (bool more, double[] s2) {
             more = Identity (go) s2 = Concat <axis = 0> (s, w)
         }>
     }""")
-    with pytest.raises(og.OpGraphError, match="carried value 0 must keep its shape"):
-        og.grad(g, of="y", wrt="w")
+    derived = og.compile(og.grad(g, of="y", wrt="w"))
+    assert [derived.run({"n": n, "w": [5]})["grad_w"].tolist() for n in (0, 1, 3)] == [[1], [2], [4]]
 
 
 def test_a_branch_that_draws_anew_is_refused():

@@ -1,27 +1,28 @@
-"""Gradients by differentiating a piece of graph: a formula, a branch, or the body of a loop."""
+"""Gradients by differentiating a piece of graph: an expansion, a branch, or the body of a loop."""
 
 from __future__ import annotations
 
-import functools
-import operator
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from opgraph.builder import Graph, Value
-from opgraph.dtypes import FLOAT64, FLOATS
+from opgraph.dtypes import FLOATS
 from opgraph.infer import hooks
 from opgraph.ir import Node, Tensor, TensorType
-from opgraph.ops.building_blocks.basics import apply, typed_like
+from opgraph.ops.building_blocks.basics import full_like, typed_like
 
 # Takes a graph, then values of it, and gives others. It must reach no value but through its arguments.
 Function: TypeAlias = Callable[..., Sequence[Value]]
 
 
 def may_vary(x: Value | None) -> bool:
+    """Whether x can have a gradient: it is a float, and no constant."""
     return x is not None and x.dtype in FLOATS and x.tensor.data is None
 
 
 def given(values: Iterable[Value | None]) -> list[Value]:
+    """The values, less each None."""
     return [x for x in values if x is not None]
 
 
@@ -68,18 +69,23 @@ def inline(graph: Graph, g: Graph, *inputs: Value) -> list[Value]:
 
 
 def pullback(g: Graph, function: Function, inputs: Sequence[Value | None], dy: Sequence[Value | None]) -> list[Any]:
-    """The gradient of each input of the function that may vary, else None. The function is computed again."""
+    """The gradient of each input of the function that may vary, else None, from the gradients `dy` of its results.
 
-    def weighted_sum(inner: Graph, *values: Any) -> list[Value]:
+    The function is computed again.
+    """
+
+    def seeded(inner: Graph, *values: Any) -> list[Value]:
         pairs = zip(function(inner, *values[: len(inputs)]), values[len(inputs) :])
-        sums = [apply("ReduceSum", y * typed_like(d, y), keepdims=False) for y, d in pairs if d is not None]
-        if len({part.dtype for part in sums}) > 1:
-            sums = [apply("Cast", part, to=FLOAT64) for part in sums]
-        return [functools.reduce(operator.add, sums) if sums else inner.constant(0.0)]
+        return [each for y, d in pairs if d is not None for each in (y, typed_like(d, y))]
 
     varying = {index: x for index, x in enumerate(inputs) if x is not None and may_vary(x)}
-    forward = subgraph(weighted_sum, *inputs, *dy)
-    backward = hooks.grad(forward, forward["output_0"], [f"input_{index}" for index in varying])
-    del backward.draft.outputs["output_0"]
-    parts = dict(zip(varying, map(typed_like, inline(backward, g, *given([*inputs, *dy])), varying.values())))
-    return list(map(parts.get, range(len(inputs))))
+    if varying and given(dy):
+        forward = subgraph(seeded, *inputs, *dy)
+        names = list(forward.outputs)
+        backward = hooks.grad(forward, names[::2], [f"input_{index}" for index in varying], cotangent=names[1::2])
+        for name in names:
+            del backward.draft.outputs[name]
+        gradients = map(typed_like, inline(backward, g, *given([*inputs, *dy])), varying.values())
+    else:
+        gradients = map(full_like, varying.values(), itertools.repeat(0))
+    return list(map(dict(zip(varying, gradients)).get, range(len(inputs))))
