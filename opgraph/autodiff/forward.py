@@ -5,30 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from opgraph import ops
+from opgraph.autodiff.cautious import CautiousDraft
 from opgraph.builder import Graph
 from opgraph.builder.copier import Copier
 from opgraph.builder.graph import expand_formula
-from opgraph.dims import Truth
 from opgraph.dtypes import FLOATS
 from opgraph.errors import FaultyGradientError, OpGraphError
-from opgraph.infer import Context, Primitive
-from opgraph.infer.knowledge import Knowledge
+from opgraph.infer import Primitive
 from opgraph.infer.primitive import defines
-from opgraph.ir import Node, Requirement, Tensor, TensorType
+from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ir.program import computed_by
 from opgraph.ops.building_blocks.basics import zero_gradient
 from opgraph.ops.building_blocks.pullback import ancestry
-
-
-class _AssumesNothing(Knowledge):
-    """Grants no assumption, so that a size which would rest on one is an unknown instead.
-
-    Gradient rules choose their nodes by the sizes that they see, such as which axes to sum. Those nodes must be right
-    in every run, even in one that breaks an assumption.
-    """
-
-    def assume(self, truth: Truth, why: str, node: str) -> bool:
-        return self.facts.proves(truth)
 
 
 class Forward(Copier):
@@ -39,7 +27,9 @@ class Forward(Copier):
 
     def __init__(self, graph: Graph, targets: Iterable[Tensor], sources: Sequence[Tensor]) -> None:
         super().__init__(graph)
-        self.draft.knowledge = _AssumesNothing()
+        reserved = self.draft.reserved
+        self.draft = self.graph.draft = self._cautious = CautiousDraft()
+        self.draft.reserved = reserved
         self.varying: set[Tensor | None] = set()  # the floats that depend on a source
         self.copy_inputs()
         computed = computed_by(graph.draft.nodes)
@@ -60,8 +50,10 @@ class Forward(Copier):
         self.copy_outputs()
 
     def restated(self, requirements: Iterable[Requirement]) -> list[Requirement]:
-        """The nodes' requirements that this copy lacks, in its symbols. They may rest on assumptions, so it does not
-        learn them."""
+        """Those of the nodes' requirements that this copy lacks, in its symbols.
+
+        It does not learn them, since they may rest on assumptions.
+        """
         knowledge = self.draft.knowledge
         mark, own = knowledge.mark(), set(knowledge.requirements)
         self.keep_demands(requirements)
@@ -71,19 +63,13 @@ class Forward(Copier):
 
     def copy(self, node: Node, op: Primitive | None = None, outputs: int = 0) -> Node:
         copy = super().copy(node, op, outputs)
+        # A loop that may not assume an iteration gives its stacked values no rank, which many rules need.
         if isinstance(node.op, ops.Loop | ops.Scan):
-            self._restore_ranks(node, copy)
+            for old, new in zip(node.outputs, copy.outputs):
+                if new.type.shape is None and old.type.shape is not None:
+                    self._cautious.give_rank(copy, new, len(old.type.shape))
+            self.replace(node, copy.outputs)
         return copy
-
-    def _restore_ranks(self, node: Node, copy: Node) -> None:
-        """A loop that may not assume an iteration gives its stacked values no rank, which many rules need."""
-        ctx = Context(self.draft.knowledge, copy.name, None)
-        for old, new in zip(node.outputs, copy.outputs):
-            if new.type.shape is None and old.type.shape is not None:
-                new.type = TensorType(new.type.dtype, tuple(ctx.fresh_size() for _ in old.type.shape))
-                self.draft.adopt(new)
-        copy.unknowns += tuple(ctx.unknowns)
-        self.replace(node, copy.outputs)
 
     def _make_variable(self, tensor: Tensor) -> None:
         """Rules give a constant no gradient, so a source that was computed from constants must not look like one."""

@@ -69,7 +69,7 @@ class _View(Primitive):
     def infer_values(self, ctx: Context, x: Operand, *others: Operand | None) -> Elements | None:
         return elements_of(x.tensor)
 
-    def grad(self, g: Graph, dy: Value, y: Value, x: Value, *others: Value | None) -> Value:
+    def grad(self, g: Graph, dy: Value, y: Value, x: Value, *others: Value | None) -> Value | None:
         return reshape_like(dy, x)
 
 

@@ -13,11 +13,12 @@ from opgraph.backends.function import store
 from opgraph.backends.kernel import KernelMod, Runnable, TensorInfo
 from opgraph.builder import Graph
 from opgraph.builder.draft import Draft
+from opgraph.dims import Binding
 from opgraph.dtypes import INT64
 from opgraph.errors import KernelError
 from opgraph.infer.subgraphs import replay
-from opgraph.ir import Program
-from opgraph.ir.types import ShapeLike
+from opgraph.ir import Program, Tensor
+from opgraph.ir.types import ShapeLike, format_shape
 
 
 class _Subgraph:
@@ -31,12 +32,16 @@ class _Subgraph:
         self._program, self._constants, self._compile = graph.draft.program(), constants, compile
         self._fed = [index for index, constant in enumerate(constants) if constant is None]
         self._compiled: dict[tuple[ShapeLike, ...], Runnable] = {}
+        self._rests_on_shapes = graph.draft.shapes_were_read
 
     def __call__(self, *arrays: Array) -> list[Array]:
         feeds = [arrays[index] for index in self._fed]
         shapes = tuple([feed.shape for feed in feeds])
-        if self._compiled and shapes not in self._compiled:
-            shapes = tuple([(None,) * feed.ndim for feed in feeds])
+        if shapes not in self._compiled:
+            if self._rests_on_shapes:
+                _check_declared_shapes(self._program.inputs, arrays)
+            if self._compiled:
+                shapes = tuple([(None,) * feed.ndim for feed in feeds])
         if shapes not in self._compiled:
             self._compiled[shapes] = self._compile(self._for(arrays, iter(shapes)))
         return self._compiled[shapes](feeds)
@@ -51,6 +56,20 @@ class _Subgraph:
         draft.nodes.extend(body.nodes)
         draft.outputs.update(zip(self._program.outputs, body.outputs))
         return draft.program()
+
+
+def _check_declared_shapes(formals: Sequence[Tensor], arrays: Sequence[Array | None]) -> None:
+    """A graph that was built from the shapes of its inputs would give a wrong result for any others."""
+    given = [(f, f.type.shape, x.shape) for f, x in zip(formals, arrays) if x is not None and f.type.shape is not None]
+    binding = Binding()
+    binding.solve(pair for _, declared, real in given for pair in zip(declared, real))
+    for formal, declared, real in given:
+        wanted = [binding.size(size) if binding.covers(size) else size for size in declared]
+        if len(real) != len(wanted) or any(isinstance(a, int) and a != b for a, b in zip(wanted, real)):
+            raise KernelError(
+                f"its graph was built from the shapes that it declares, so its input {formal!r} must have the shape "
+                f"{format_shape(wanted)} here, not {format_shape(real)}"
+            )
 
 
 class _ControlFlow(KernelMod):
