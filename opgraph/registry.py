@@ -66,6 +66,8 @@ _writing = threading.RLock()
 on_change: list[Callable[[], None]] = []  # for caches of choices made from this table
 # Of each class, even once it has left the table: a graph may still hold it, and be pickled.
 last_kernels: weakref.WeakKeyDictionary[type[Any], Mapping[str, tuple[KernelRecord, ...]]] = weakref.WeakKeyDictionary()
+# Classes that a pickle brought along without needing them. Any other operator may take their names.
+spares: weakref.WeakSet[type[Any]] = weakref.WeakSet()
 
 
 def names() -> list[str]:
@@ -123,6 +125,8 @@ def add_op(name: str, inferer: type[Any]) -> None:
         plugins.load()  # so that which of two gets a name does not depend on what was looked up before
     with _writing:
         old = _records.get(name)
+        if old and old.inferer in spares:
+            old = None
         if old and origin_of(old.inferer) != origin_of(inferer):
             raise RegistryError(f"the operator {name!r} is registered already, by {origin_of(old.inferer)}")
         _store(OpRecord(name, inferer, old.kernels if old else {}))

@@ -447,3 +447,119 @@ def test_a_loaded_executable_passes_over_kernels_that_it_was_compiled_without():
     og.register_kernel("Neg", name="mine")(lambda xp, op, x: 10 - x)
     assert run(pickle.loads(data)) == run(pickle.loads(pickle.dumps(executable))) == [-1, 2, -3]
     assert run(graph_of("Neg")) == [9, 12, 7]
+
+
+def test_a_helper_arrives_however_its_name_is_computed():
+    with og.registry.scope():
+        define_times(2)
+
+        @og.register_op("Outer")
+        class Outer(Unary):
+            def expand(self, g, x):
+                return g.apply("semiT"[::-1], x)
+
+        data = pickle.dumps(graph_of("Outer"))
+    assert run(pickle.loads(data)) == [2, -4, 6]
+
+
+def test_an_operator_that_is_not_needed_never_clashes():
+    with og.registry.scope():
+        define_times(5, "Unrelated")
+        data = pickle.dumps(graph_of(define_times(2)))
+
+    def define_unrelated():
+        og.register_op("Unrelated")(type("Mine", (Unary,), {"expand": lambda self, g, x: -x}))
+
+    with og.registry.scope():
+        define_unrelated()
+        assert run(pickle.loads(data)) == [2, -4, 6] and run(graph_of("Unrelated")) == [-1, 2, -3]
+    g = pickle.loads(data)
+    define_unrelated()
+    assert run(g) == [2, -4, 6] and run(graph_of("Unrelated")) == [-1, 2, -3]
+
+
+@pytest.mark.parametrize("helper", ["Helper", "OuterPart", "Level2"])
+def test_a_helper_that_is_needed_clashes_and_is_named_if_it_cannot_go(helper):
+    def pickled(factor):
+        with og.registry.scope():
+            define_times(factor, helper)
+
+            @og.register_op("Outer")
+            class Outer(Unary):
+                def grad(self, g, dy, y, x):
+                    return g.apply("Helper", g.apply(self.op_name + "Part", g.apply(f"Level{x.rank}", dy)))
+
+            return pickle.dumps(Outer())
+
+    with pytest.raises(og.RegistryError, match=f"cannot pickle the kernel .* of {helper}"):
+        pickled(threading.Lock())
+    data = pickled(2)
+    define_times(3, helper)
+    with pytest.raises(og.RegistryError, match=f"of {helper}.*defined it differently"):
+        pickle.loads(data)
+
+
+@pytest.mark.slow
+def test_a_script_run_again_has_the_same_definitions_until_a_value_changes(tmp_path):
+    script = """
+        import dataclasses, enum, functools, numba, os, sys, their_op
+        Mode = enum.Enum("Mode", "A B")
+        TABLE, NAMES = np.arange(float(sys.argv[1])), {"a", "b", "c", "d"}
+
+        @dataclasses.dataclass
+        class Options:
+            factor: float = 2.0
+
+        @numba.njit
+        def same(x):
+            return x
+
+        @functools.cache
+        def count(n):
+            return n and 1 + count(n - 1)
+
+        @og.register_op("Mixed")
+        class Mixed(og.Primitive):
+            mode: Mode = Mode.A
+            sizes: tuple[int, ...] = (1, 2)
+
+            def infer_shape(self, ctx, x):
+                return x.shape
+
+        @og.register_kernel("Mixed")
+        class Kernel(og.KernelMod):
+            def init(self, inputs, outputs):
+                super().init(inputs, outputs)
+                self.factor = Options().factor * count(len(NAMES)) * TABLE.sum()
+
+            def launch(self, inputs, workspace, outputs, stream):
+                outputs[0][...] = same(inputs[0]) * self.factor
+
+        if not os.path.exists("op.bin"):
+            Mixed()(np.ones(2))
+            pickle.dump(Mixed(), open("op.bin", "wb"))
+        else:
+            try:
+                print(type(pickle.load(open("op.bin", "rb"))) is Mixed)
+            except og.RegistryError as error:
+                print(error)
+        """
+    write(tmp_path, **MODULES, script=script, moved="\n\n" + script)
+    python(tmp_path, "script.py", "3")
+    assert python(tmp_path, "moved.py", "3") == "True\n"
+    assert "defined it differently" in python(tmp_path, "script.py", "4")
+
+
+def test_a_recursive_closure_defined_again_is_no_clash():
+    def define():
+        def power(x, n):
+            return x * power(x, n - 1) if n else 1
+
+        define_times(1)
+        og.register_kernel("Times", name="cube")(lambda xp, op, x: power(x, 3))
+
+    with og.registry.scope():
+        define()
+        data = pickle.dumps(graph_of("Times"))
+    define()
+    assert run(pickle.loads(data)) == [1, -8, 27]

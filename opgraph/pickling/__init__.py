@@ -1,6 +1,5 @@
-"""Operators in pickles: each brings the user's definitions that it needs, and loading registers them."""
+"""Pickles an operator with a snapshot of the user's registrations, which loading registers."""
 
-from opgraph.pickling.sending import as_of, reduce_op
-from opgraph.pickling.tables import roster_of, table_of
+from opgraph.pickling.snapshots import as_of, reduce_op, roster_of, table_of
 
 __all__ = ["as_of", "reduce_op", "roster_of", "table_of"]
