@@ -55,7 +55,8 @@ def _is_importable(module: str, name: str = "", named: object = None) -> bool:
     by_value = ("__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value())
     if module not in sys.modules or f"{module}.".startswith(tuple(f"{package}." for package in by_value)):
         return False
-    return not name or functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), sys.modules[module]) is named
+    found: object = sys.modules[module]
+    return not name or functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), found) is named
 
 
 def _goes_by_name(named: Any) -> bool:

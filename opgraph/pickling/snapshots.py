@@ -118,7 +118,7 @@ def _parcels(record: OpRecord) -> Parcels:
     }
 
 
-def _portable(value: object, what: str) -> object:
+def _portable(value: Any, what: str) -> object:
     """Returns an attribute in a form that plain pickle can send, also if it is a lambda or of a local class."""
     from opgraph.pickling.by_value import dumps
 
@@ -126,7 +126,7 @@ def _portable(value: object, what: str) -> object:
     if is_ours or type(value) in (type(None), bool, int, float, str):
         return value
     if type(value) in (tuple, list):
-        return type(value)(_portable(item, what) for item in value)  # type: ignore
+        return type(value)(_portable(item, what) for item in value)
     return _Call(pickle.loads, (dumps(value, what),))
 
 
@@ -139,7 +139,7 @@ def _restore_op(receipt: Receipt, inferer: str | type[Primitive], state: dict[st
     return op
 
 
-def _once(make: Callable[..., Any], *arguments: Hashable) -> Any:
+def _once(make: Callable[..., Any], *arguments: Any) -> Any:
     return _in_pickles.get((make, *arguments)) or _in_pickles.setdefault((make, *arguments), make(*arguments))
 
 
