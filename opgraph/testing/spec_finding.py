@@ -122,10 +122,7 @@ def _outline(data: bytes) -> _Outline:
 
 def _valid_parts(data: bytes) -> list[dict[str, Any]]:
     """The whole document; or, of a broken one, each line that is TOML by itself."""
-    try:
-        text = decode_text(data, "", SpecError)
-    except SpecError:  # `read_spec` will say so, if the file turns out to be a spec
-        text = data.decode(errors="replace")
+    text = decode_text(data, "", SpecError, errors="replace")  # `read_spec` is strict, if this is a spec
     with contextlib.suppress(ValueError, RecursionError):
         return [tomllib.loads(text)]
     parts = []

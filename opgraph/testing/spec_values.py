@@ -90,8 +90,7 @@ def _element(node: ast.expr) -> Element:
 
 
 def _read_end(text: str, dtype: DType) -> Size | float:
-    end: Size | float
-    (end,), _ = read_values(text)
+    end: Size | float = read_values(text)[0][0]
     if isinstance(end, dims.Expr):
         return end
     if dtype not in dtypes.FLOATS:
