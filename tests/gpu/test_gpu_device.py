@@ -59,7 +59,7 @@ def test_adopt_makes_contiguous_and_aligned(gpu):
 
 @pytest.mark.parametrize("feed", ["text", None, [[1], [2, 3]], np.ones(2, "complex64")])
 def test_adopt_refuses_what_is_no_tensor(gpu, feed):
-    with pytest.raises(FeedError, match="cannot use"):
+    with pytest.raises(FeedError, match=r"cannot (use|read) this"):
         gpu.adopt(feed)
 
 

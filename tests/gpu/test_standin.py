@@ -1,11 +1,15 @@
 """What the stand-in for CuPy computes, refuses and counts."""
 
+import operator
+
 import attrs
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from sample_calls import NAMES, moved, numpys, sample_arguments
 
-from opgraph.testing.emulator import count_transfers, table
+from opgraph.errors import DeviceError
+from opgraph.testing.emulator import count_transfers
 
 HOST = {
     "x": np.array([[3, -1, 2], [0.5, 7, -4]], "float32"),
@@ -64,7 +68,9 @@ AS_NUMPY = cases("""
     *xp.unravel_index(i, (2, 2)), xp.fft.fft(v), xp.fft.ifft(v), xp.fft.rfft(v), xp.fft.irfft(v, 4)
     xp.linalg.det(s), xp.linalg.inv(s), xp.linalg.norm(v), *xp.linalg.slogdet(s), xp.linalg.solve(s, x)
     xp.asarray([xp.ndim(x), *xp.shape(x), xp.may_share_memory(x, x.T), xp.shares_memory(x, v)]),
-    np.sum(x), np.exp(v), x.astype(np.result_type(x, i))
+    np.sum(x), np.exp(v), x.astype(np.result_type(x, i)), np.median(x, axis=0), np.linalg.eigvalsh(s)
+    xp.r_[v, 1], xp.c_[v, v], xp.mgrid[:2, :3], xp.add.reduceat(v, [0, 2]), xp.asarray([xp.allclose(x, x)])
+    xp.zeros((2, 3), order="F"), xp.sum(x, None, None, None), xp.sort(x, axis=None), xp.unique_counts(v).counts
 """)
 
 
@@ -76,8 +82,39 @@ def test_answers_are_numpys(gpu, code):
         np.testing.assert_allclose(result.get(), want, rtol=1e-6, atol=1e-6, strict=True)
 
 
-def test_each_function_has_a_case():
-    assert [name for name in table.FUNCTIONS if not any(f"xp.{name}(" in code for code in AS_NUMPY)] == []
+def flattened(result):
+    return [leaf for part in result for leaf in flattened(part)] if isinstance(result, list | tuple) else [result]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", NAMES)
+def test_each_of_cupys_functions_answers_as_numpys_does(emulated, name):
+    xp, arguments = emulated.xp, sample_arguments(name)
+    ours, theirs = moved(arguments, xp.asarray), moved(arguments, np.copy)
+    results, expected = operator.attrgetter(name)(xp)(*ours), numpys(name)(*theirs)
+    for result, want in zip(flattened([results, ours]), flattened([expected, theirs]), strict=True):
+        if isinstance(want, np.ndarray | np.generic):
+            assert (result.dtype, result.shape) == (want.dtype, want.shape)
+            assert name.startswith("empty") or np.array_equal(result.get(), want, equal_nan=True)
+        else:
+            assert result == want
+
+
+@pytest.mark.parametrize("source", ["xp.random", "xp.random.RandomState(1)", "xp.random.default_rng(1)"])
+def test_random_numbers_are_on_the_device_in_the_dtype_asked_for(gpu, source):
+    drawn = evaluate(f"{source}.uniform(2, 3, size=(50, 2), dtype='float32')", gpu.xp)[0].get()
+    assert (drawn.shape, drawn.dtype) == ((50, 2), "float32") and 2 <= drawn.min() < drawn.max() <= 3
+
+
+@pytest.mark.parametrize("code", ["xp.ElementwiseKernel('T x', 'T y', 'y = x')", "xp.cuda.runtime.memGetInfo()"])
+def test_what_only_a_gpu_can_run_is_a_device_error(emulated, code):
+    with pytest.raises(DeviceError, match=r"CuPy has cupy\..*, but the emulated GPU cannot run it"):
+        evaluate(code, emulated.xp)
+
+
+def test_what_cupy_lacks_is_said_to_be_cupys_lack(emulated):
+    with pytest.raises(AttributeError, match=r"^CuPy has no cupy\.insert"):
+        evaluate("xp.insert", emulated.xp)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +144,10 @@ def test_each_function_has_a_case():
         xp.multiply.at(v, i, 2)
         xp.maximum.reduce(x)
         xp.errstate
+        xp.median(np.ones(3))
+        xp.zeros(i[0])
+        x.astype('float64', casting='safe')
+        xp.einsum('ij->i', x, out=v[:2])
         xp.asarray(["a"])
         x.flags.writeable
         x[0] = np.ones(3); x
@@ -132,7 +173,15 @@ def test_refuses_what_cupy_refuses(gpu, code):
         ("element = v[1]; element[...] = 9; v", [1, 9, 2, 5]),
         ("xp.asarray([-np.inf, -1.5, 3e9, np.inf]).astype('int32')", [-(2**31), -1, 2**31 - 1, 2**31 - 1]),
         ("u = xp.empty(2, 'uint64'); u[...] = xp.asarray([-1, 1e30]); u", [0, 2**64 - 1]),
+        ("xp.asarray([300, -1, 3e9, np.inf], 'float32').astype('uint8')", [44, 0, 0, 255]),
+        ("xp.asarray([70000, -300, 3e9, np.nan], 'float32').astype('int16')", [4464, -300, -1, 0]),
+        ("xp.asarray([np.nan]).astype('int64')", [-(2**63)]),
         ("xp.ones(1000, bfloat16).sum()", 1000),
+        ("h = xp.asarray([6e4, 6e4, -6e4], 'float16'); xp.stack([h, h], 1).sum(0)", [6e4, 6e4]),
+        ("xp.signbit(xp.stack([xp.asarray(-0.0), xp.asarray([-0.0])[0], xp.full((), -0.0)]))", [False, True, True]),
+        ("v[:2] = -0.0; v[2:].fill(-0.0); xp.signbit(v).any()", False),
+        ("xp.argsort(xp.asarray([1, np.nan, -np.nan]))", [2, 0, 1]),
+        ("xp.argsort(xp.asarray([[1, np.nan, -np.nan]]))", [[0, 1, 2]]),
         ("b = xp.ones((1, 1000), bfloat16); (b @ b.T).view('uint16')", [[0x447A]]),
         ("xp.isinf(v / 0).all()", True),
         ("xp.fmod(xp.asarray([2**53 + 1, -7]), 2)", [0, -1]),
@@ -151,10 +200,27 @@ def test_differs_from_numpy_as_cupy_does(gpu, code, expected):
         ("xp.empty_like(i)", [-1, -1, -1]),
         ("v[[0, 0]] = xp.asarray([8, 9]); v[0]", 8),
         ("xp.asarray([np.nan, 1, np.nan]).argmax()", 2),
+        ("xp.asarray([6e4, 6e4, -6e4], 'float16').sum()", np.inf),
     ],
 )
 def test_what_a_gpu_leaves_open_is_not_as_in_numpy(emulated, code, expected):
     assert evaluate(code, emulated.xp)[0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype"),
+    [
+        ("xp.where(m, b, b)", "float32"),
+        ("xp.tril(b)", "float32"),
+        ("b.round()", "float32"),
+        ("divmod(b, b)[1]", "float32"),
+        ("b.var()", "float64"),
+        ("xp.std(b)", "float64"),
+        ("xp.maximum(b, b).sum()", "bfloat16"),
+    ],
+)
+def test_what_bfloat16_becomes(gpu, code, dtype):
+    assert evaluate(f"b = x.astype(bfloat16); {code}", gpu.xp)[0].dtype.name == dtype
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import opgraph as og
 from opgraph import dtypes, ops
 from opgraph.backends.gpu import cap_grid
 from opgraph.backends.gpu.kernels import base
+from opgraph.backends.gpu.launcher import Instance
+from opgraph.backends.kernel import TensorInfo
 from opgraph.testing.comparing import difference
 from opgraph.testing.emulator import thread_order
 
@@ -47,10 +49,20 @@ def compiled(op, arrays, device, outputs=None, **settings):
 
 
 @pytest.fixture
-def check(gpu):
-    """Holds the CUDA kernel to the CPU's answer, and to the same bits under each schedule. Returns the kernel."""
+def check(gpu, monkeypatch):
+    """Holds the CUDA kernel to the CPU's answer, and to the same bits under each schedule. Returns the kernel.
+
+    It also checks that warming up would have compiled all that was launched.
+    """
+    kernels, launched = [], set()
+    set_rows, bind = base.SlabKernel.set_rows, Instance.bind
+    monkeypatch.setattr(
+        base.SlabKernel, "set_rows", lambda self, *sizes: kernels.append(self) or set_rows(self, *sizes)
+    )
+    monkeypatch.setattr(Instance, "bind", lambda self, *arguments: launched.add(self) or bind(self, *arguments))
 
     def check(op, *arrays, exact=True, outputs=None):
+        launched.clear()
         expected = compiled(op, arrays, "cpu", outputs, tuned=False).call(arrays)
         exe = compiled(op, arrays, gpu.name, outputs, kernels={op.op_name: "cuda"})
         runs = []
@@ -62,7 +74,9 @@ def check(gpu):
             assert difference(actual, wanted) is None
             assert not exact or np.array_equal(actual, wanted, equal_nan=actual.dtype in dtypes.FLOATS)
         assert len({b"".join(result.tobytes() for result in run) for run in runs}) == 1
-        return exe._latest[0].steps[0].chosen.kernel
+        infos = ([TensorInfo(array.dtype) for array in group] for group in (arrays, expected))
+        assert launched <= set(kernels[-1].instances(*infos))
+        return kernels[-1]
 
     return check
 

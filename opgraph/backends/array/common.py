@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.backends.kernel import KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
-from opgraph.dtypes import FLOAT32, HALVES
+from opgraph.dtypes import FLOAT32, FLOATS, HALVES
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -37,6 +39,18 @@ def in_float32(kernel: Callable[..., Any]) -> Callable[..., Any]:
         return [y.astype(half) if y.dtype == FLOAT32 else y for y in several]
 
     return wide_kernel
+
+
+def select(xp: ArrayModule, condition: Array, x: Array, y: Array) -> Array:
+    """`where`, in the dtype of x. CuPy's own turns bfloat16 into float32."""
+    return xp.where(condition, x, y).astype(x.dtype, copy=False)
+
+
+def stable_order(xp: ArrayModule, keys: Array, axis: int = -1) -> Array:
+    """A stable `argsort` that puts every NaN last. CuPy sorts a vector by its bits, so a negative NaN comes first."""
+    if xp is not np and keys.ndim == 1 and keys.dtype in FLOATS:
+        keys = xp.where(xp.isnan(keys), xp.nan, keys)
+    return xp.argsort(keys, axis=axis, kind="stable")
 
 
 def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel
+from opgraph.backends.array.common import array_kernel, select
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import FLOAT64, FLOATS, HALVES, INT64
 
@@ -36,4 +36,4 @@ def one_hot(xp: ArrayModule, op: ops.OneHot, indices: Array, depth: HostArray, v
     chosen = xp.expand_dims(xp.trunc(indices.astype(FLOAT64)) if beyond_int64 else indices.astype(INT64), axis)
     places = xp.arange(length).reshape((length,) + (1,) * (indices.ndim - axis))
     off_and_on = values.reshape(2)
-    return xp.where(xp.where(chosen < 0, chosen + length, chosen) == places, off_and_on[1:], off_and_on[:1])
+    return select(xp, xp.where(chosen < 0, chosen + length, chosen) == places, off_and_on[1:], off_and_on[:1])

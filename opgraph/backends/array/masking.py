@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel
+from opgraph.backends.array.common import array_kernel, select
 from opgraph.backends.array.creation import diagonal_numbers
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import BOOL, INT64
@@ -24,4 +24,4 @@ def compress(xp: ArrayModule, op: ops.Compress, x: Array, condition: Array) -> A
 @array_kernel("Trilu")
 def trilu(xp: ArrayModule, op: ops.Trilu, x: Array, k: HostArray | None) -> Array:
     diagonals, edge = diagonal_numbers(xp, x), 0 if k is None else k.item()
-    return xp.where(diagonals >= edge if op.upper else diagonals <= edge, x, xp.zeros((), x.dtype))
+    return select(xp, diagonals >= edge if op.upper else diagonals <= edge, x, xp.zeros((), x.dtype))

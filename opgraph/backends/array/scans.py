@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraph import ops
-from opgraph.backends.array.common import along, array_kernel, in_float32
+from opgraph.backends.array.common import along, array_kernel, in_float32, stable_order
 from opgraph.backends.device import Array, ArrayModule, HostArray
 
 
@@ -25,6 +25,6 @@ def top_k(xp: ArrayModule, op: ops.TopK, x: Array, k: HostArray) -> tuple[Array,
     axis = op.axis % x.ndim
     # Negating would misplace NaN and the lowest integer. Reversing before and after a stable sort keeps ties in order.
     direction = along(axis, slice(None, None, -1 if op.largest else 1))
-    order = xp.argsort(x[direction], axis=axis, kind="stable")[direction][along(axis, slice(k.item()))]
+    order = stable_order(xp, x[direction], axis)[direction][along(axis, slice(k.item()))]
     indices = x.shape[axis] - 1 - order if op.largest else order
     return xp.take_along_axis(x, indices, axis), indices.astype(xp.int64, copy=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel
+from opgraph.backends.array.common import array_kernel, stable_order
 from opgraph.backends.device import Array, ArrayModule
 from opgraph.dtypes import BFLOAT16, FLOAT32, INT32, INT64
 
@@ -62,7 +62,7 @@ def unique_nd(xp: ArrayModule, op: ops.UniqueND, x: Array) -> tuple[Array, ...]:
     keys = _sortable(slices).reshape(length, math.prod(slices.shape[1:]))
     order = xp.arange(length)
     for column in reversed(range(keys.shape[1])):
-        order = order[xp.argsort(keys[order, column], kind="stable")]
+        order = order[stable_order(xp, keys[order, column])]
     differs = xp.ones(length, bool)
     differs[1:] = (keys[order[1:]] != keys[order[:-1]]).any(axis=1)
     heads = order[differs] if op.sorted else xp.sort(order[differs])

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from opgraph import dtypes
-from opgraph.backends.device import Array, ArrayModule, Device, HostArray, Stream
+from opgraph.backends.cpu.dlpack import exportable
+from opgraph.backends.device import Array, ArrayModule, Device, HostArray, Stream, find_device
 from opgraph.backends.gpu.compiler import Compiler, register_target
+from opgraph.backends.gpu.feeds import home_of
 from opgraph.backends.gpu.flags import ErrorFlag, current_flags, inside_run, new_flags
 from opgraph.backends.gpu.nvrtc import compile_for_gpu
 from opgraph.dtypes import DType
 from opgraph.errors import DeviceError, FeedError
 
 _ALIGNMENT = 16  # of the widest load
-_DLPACK_ON_DEVICE = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_OLDEST_CUPY = "14.1.0"
 _NO_DEVICE = 100  # cudaErrorNoDevice
 _WITHOUT_GPU = "or use device='cpu' (device='gpu-emulated' checks GPU kernels without a GPU)"
 
@@ -40,13 +42,18 @@ class GpuDevice(Device):
         register_target(self.xp, compiler)
 
     def on_card(self) -> Any:
-        """A context in which this is the current card, whichever the calling thread had chosen."""
+        """Return a context in which this is the current card, whichever the calling thread had chosen."""
         return self.xp.cuda.Device(self._card)
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
-        with self.on_card(), self.queue:
-            yield
+        with self.on_card():
+            caller = self.xp.cuda.get_current_stream()
+            try:
+                with self.queue:
+                    yield
+            finally:
+                caller.use()  # leaving `with` goes back to the enclosing `with`, and forgets a `stream.use()`
 
     def open_stream(self, threads: int) -> GpuStream:
         return GpuStream(self, threads)
@@ -54,17 +61,32 @@ class GpuDevice(Device):
     def adopt(self, feed: object) -> Array:
         try:
             with self.on_card():
-                if _is_on_device(feed):
-                    return self._adopt_in_place(feed)
-                return self.xp.asarray(_as_host_array(feed), order="C")
-        except (BufferError, TypeError, ValueError) as error:
-            raise FeedError(f"cannot use a {type(feed).__name__} as a tensor: {error}") from error
+                return self._adopt_in_place(feed) if home_of(feed) else self._adopt_from_host(feed)
+        except MemoryError as error:
+            raise FeedError(f"this {type(feed).__name__} does not fit in the GPU's free memory: {error}") from error
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise FeedError(f"cannot use this {type(feed).__name__} as a tensor: {error}") from error
 
-    def _adopt_in_place(self, feed: object) -> Array:
-        array = feed if isinstance(feed, self.xp.ndarray) else self.xp.from_dlpack(feed)
+    def _adopt_in_place(self, feed: Any) -> Array:
+        if isinstance(feed, self.xp.ndarray):
+            array = feed
+        else:
+            array = self.xp.from_dlpack(exportable(feed)) if hasattr(feed, "__dlpack__") else self.xp.asarray(feed)
+        _check_dtype(array)
         if array.device.id != self._card:
             raise FeedError(f"the tensor is on GPU {array.device.id}, but opgraph runs on GPU {self._card}")
         return array if array.flags.c_contiguous and array.data.ptr % _ALIGNMENT == 0 else array.copy()
+
+    def _adopt_from_host(self, feed: object) -> Array:
+        array = find_device("cpu").adopt(feed)
+        _check_dtype(array)
+        # CuPy stages other memory before it returns, but reads pinned memory later, when the caller may be reusing it.
+        return self._copy_in(array, wait=self.xp.cuda.pinned_memory.is_memory_pinned(array.ctypes.data))
+
+    def _copy_in(self, array: HostArray, wait: bool) -> Array:
+        if array.ndim == 0:  # CuPy would fill it in, and so turn -0.0 into 0.0
+            return self._copy_in(array.reshape(1), wait).reshape(())
+        return self.xp.asarray(array, order="C", blocking=wait)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         with self.on_card():
@@ -74,9 +96,9 @@ class GpuDevice(Device):
         return arena[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
 
     def upload(self, array: HostArray) -> Array:
-        """Waits for the copy, so that the array is ready on any stream, and the host may reuse its own."""
+        """Copy an array to the card and wait, so that it is ready on any stream and the host may reuse its own."""
         with self.on_card():
-            return self.xp.asarray(array, order="C", blocking=True)
+            return self._copy_in(np.asarray(array), wait=True)
 
     def download(self, array: Array) -> HostArray:
         result: HostArray = self.xp.asnumpy(array)
@@ -84,6 +106,8 @@ class GpuDevice(Device):
 
 
 class GpuStream(Stream):
+    """Orders a run against the caller's work, and reports the errors that its kernels flag."""
+
     def __init__(self, device: GpuDevice, threads: int) -> None:
         super().__init__(device.xp, threads)
         self._device, self._cuda = device, device.queue
@@ -98,14 +122,14 @@ class GpuStream(Stream):
                 wrong.any(out=flags.word(flag).view(np.bool_)[0])
 
     def run(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> list[Array]:
-        """Results stay on the device if a feed was there, or if this run is a part of another."""
-        device_feeds = [feed for feed in feeds if _is_on_device(feed)]
+        """Do one run. Its results stay on the device if a feed was there, or if it is a part of another run."""
+        device_feeds = [feed for feed in feeds if home_of(feed)]
         stay = bool(device_feeds) or inside_run()
         with self._device.on_card():
             caller = self.xp.cuda.get_current_stream()
             self._cuda.wait_event(caller.record())
             try:
-                with self._cuda:
+                with self._device.in_order():
                     with new_flags(self.xp):
                         results = work(feeds)
                     return results if stay else [self._device.download(result) for result in results]
@@ -116,20 +140,13 @@ class GpuStream(Stream):
                     self._cuda.synchronize()
 
 
-def _is_on_device(feed: Any) -> bool:
-    return hasattr(feed, "__dlpack_device__") and feed.__dlpack_device__()[0] in _DLPACK_ON_DEVICE
-
-
-def _as_host_array(feed: Any) -> HostArray:
-    only_dlpack = hasattr(feed, "__dlpack__") and not hasattr(feed, "__array__")
-    array = np.from_dlpack(feed) if only_dlpack else np.asarray(feed)
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if native not in dtypes.ALL:
+def _check_dtype(array: Array) -> None:
+    if array.dtype not in dtypes.ALL:
         raise ValueError(f"its dtype must be one of {dtypes.describe(dtypes.ALL)}, not {array.dtype}")
-    return array.astype(native, copy=False)
 
 
 def _usable_cupy() -> ArrayModule:
+    """Return CuPy, or raise a DeviceError that says whether it, the driver or the card is lacking."""
     try:
         import cupy
     except ImportError as error:
@@ -137,6 +154,10 @@ def _usable_cupy() -> ArrayModule:
             f"device 'gpu' needs CuPy, which cannot be imported ({error}); "
             f"pip install 'opgraph[cuda13]' or 'opgraph[cuda12]', whichever your driver supports, {_WITHOUT_GPU}"
         ) from error
+    if np.lib.NumpyVersion(cupy.__version__) < _OLDEST_CUPY:
+        raise DeviceError(
+            f"device 'gpu' needs CuPy {_OLDEST_CUPY} or later, not {cupy.__version__}; upgrade it, {_WITHOUT_GPU}"
+        )
     try:
         cards = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:

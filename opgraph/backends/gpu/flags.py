@@ -35,7 +35,7 @@ class Flags:
         self._pages: list[Array] = []  # a word never moves once a kernel has its address
 
     def word(self, flag: ErrorFlag) -> Array:
-        """A new one-element uint32 array that holds 0. Anything else in it raises `flag`."""
+        """Return a new one-element uint32 array that holds 0. If a kernel sets it, the run fails with `flag`."""
         offset = len(self._flags) % _PAGE_SIZE
         if offset == 0:
             self._pages.append(self._xp.zeros(_PAGE_SIZE, np.uint32))
@@ -59,7 +59,10 @@ def inside_run() -> bool:
 
 @contextlib.contextmanager
 def new_flags(xp: ArrayModule) -> Iterator[Flags]:
-    """Collect flags, and check them on the way out. A raised one outranks an exception, which it may have caused."""
+    """Collect the flags of a block of work, and raise the first that is set when it ends.
+
+    That error replaces any exception of the block, since bad data may have caused the exception.
+    """
     flags = Flags(xp)
     token = _current.set(flags)
     try:
@@ -73,6 +76,6 @@ def new_flags(xp: ArrayModule) -> Iterator[Flags]:
 
 
 def current_flags(xp: ArrayModule) -> contextlib.AbstractContextManager[Flags]:
-    """The flags of this thread's run; outside a run, flags that are checked when the block ends."""
+    """Return a context with the flags of this thread's run. Outside a run they are new, and checked at its end."""
     flags = _current.get()
     return new_flags(xp) if flags is None else contextlib.nullcontext(flags)

@@ -1,9 +1,10 @@
-"""The checked launcher for CUDA source."""
+"""`CudaKernel`: compiles CUDA source, checks the arguments of each launch, and launches."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import os
 import re
@@ -15,13 +16,22 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opgraph import dtypes
+from opgraph.backends.device import Device
 from opgraph.backends.gpu import nvrtc
-from opgraph.backends.gpu.compiler import Compiled, Dim3, Program, Target, find_target
+from opgraph.backends.gpu.compiler import (
+    MAX_SHARED_BYTES,
+    Compiled,
+    Dim3,
+    LaunchError,
+    Program,
+    Target,
+    find_target,
+    target_of,
+)
 from opgraph.backends.gpu.flags import ErrorFlag, current_flags
 from opgraph.backends.gpu.parameters import Mismatch, Parameter
 from opgraph.backends.gpu.source import translation_unit
 from opgraph.dtypes import DTypeLike
-from opgraph.errors import KernelError
 
 Extent: TypeAlias = int | tuple[int, ...]
 TemplateArguments: TypeAlias = DTypeLike | int | tuple[DTypeLike | int, ...]
@@ -29,7 +39,6 @@ TemplateArguments: TypeAlias = DTypeLike | int | tuple[DTypeLike | int, ...]
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
-MAX_SHARED_BYTES = 48 * 1024
 
 _C_TYPES = {
     **{dtype: f"og::{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.NUMBERS},
@@ -44,7 +53,7 @@ _grid_cap: ContextVar[int] = ContextVar("grid_cap", default=MAX_GRID[0])
 def cap_grid(blocks: int) -> Iterator[None]:
     """Give this thread's `grid_stride` kernels at most so many blocks along x, so that their loops go round."""
     if not isinstance(blocks, int) or not 1 <= blocks <= MAX_GRID[0]:
-        raise KernelError(f"the cap on the grid must be from 1 to {MAX_GRID[0]} blocks, not {blocks!r}")
+        raise LaunchError(f"the cap on the grid must be from 1 to {MAX_GRID[0]} blocks, not {blocks!r}")
     token = _grid_cap.set(blocks)
     try:
         yield
@@ -71,34 +80,39 @@ class CudaKernel:
         grid_stride: bool = False,
     ) -> None:
         if not isinstance(source, str | os.PathLike):
-            raise KernelError(f"a CudaKernel's source must be CUDA text or a path, not {type(source).__name__}")
+            raise LaunchError(f"a CudaKernel's source must be CUDA text or a path, not {type(source).__name__}")
         if not isinstance(name, str) or not re.fullmatch(r"\w+(::\w+)*", name):
-            raise KernelError(f"a CudaKernel's name must be that of a __global__ function, not {name!r}")
+            raise LaunchError(f"a CudaKernel's name must be that of a __global__ function, not {name!r}")
         is_text = isinstance(source, str) and not re.fullmatch(r"[^\n{]*\.cuh?", source)
         self.name = name
         self.grid_stride = grid_stride
         self._source = str(source) if is_text else Path(source).absolute()
         listed = list(instances) if isinstance(instances, Iterable) and not isinstance(instances, str) else []
         if not listed:
-            raise KernelError(f"{name}: instances must be a list of template arguments, not {instances!r}")
+            raise LaunchError(f"{name}: instances must be a list of template arguments, not {instances!r}")
         self._instances = {spelled: Instance(self, spelled) for spelled in map(self._spell, listed)}
 
     def __getitem__(self, arguments: TemplateArguments) -> Instance:
         spelled = self._spell(arguments)
         if spelled not in self._instances:
-            raise KernelError(f"{spelled} is not among the kernel's instances: {', '.join(self._instances)}")
+            raise LaunchError(f"{spelled} is not among the kernel's instances: {', '.join(self._instances)}")
         return self._instances[spelled]
 
     def __call__(self, grid: Extent, block: Extent, *arguments: Any, shared_bytes: int = 0) -> None:
         """Launch a kernel that is no template."""
         self[()](grid, block, *arguments, shared_bytes=shared_bytes)
 
+    def warm_up(self, device: Device) -> None:
+        """Compile every instance for a GPU device now, so that no launch need."""
+        for instance in self._instances.values():
+            instance.warm_up(device)
+
     def check(self, architectures: Iterable[int] = (80, 90)) -> list[nvrtc.Report]:
         """Compile every instance with NVRTC, which needs no GPU. Raises KernelError if one fails or spills."""
         reports = [report for architecture in architectures for report in nvrtc.build(self.program, architecture)]
         spills = [f"{r.instance} spills {r.spill_bytes} bytes on sm_{r.architecture}" for r in reports if r.spill_bytes]
         if spills:
-            raise KernelError("; ".join(spills))
+            raise LaunchError("; ".join(spills))
         return reports
 
     @functools.cached_property
@@ -134,12 +148,10 @@ class Instance:
         target = find_target(arguments)
         if target is None:
             came = ", ".join(map(_describe, arguments))
-            raise KernelError(f"{self.name} needs a device array among its arguments, to know where to run: ({came})")
+            raise LaunchError(f"{self.name} needs a device array among its arguments, to know where to run: ({came})")
         if 0 in blocks:
             return lambda: None  # CuPy would run one block
-        if target not in self._compiled:
-            self._compiled[target] = target.compile(self.kernel.program, self.name)
-        compiled = self._compiled[target]
+        compiled = self._compile(target)
         accepted = self._accept(compiled.parameters, arguments, target.xp.ndarray)
 
         def launch(values: Sequence[Any] = accepted) -> None:
@@ -152,26 +164,35 @@ class Instance:
 
         return launch_with_flags if any(isinstance(value, ErrorFlag) for value in accepted) else launch
 
+    def warm_up(self, device: Device) -> None:
+        """Compile for a GPU device now, so that the first launch need not."""
+        self._compile(target_of(device))
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": {}}
+
+    def _compile(self, target: Target) -> Compiled:
+        if target not in self._compiled:
+            self._compiled[target] = target.compile(self.kernel.program, self.name)
+        return self._compiled[target]
 
     def _geometry(self, grid: Extent, block: Extent, shared_bytes: int) -> tuple[Dim3, Dim3]:
         widest = math.inf if self.kernel.grid_stride else MAX_GRID[0]
         blocks = self._dim3("grid", grid, 0, (widest, *MAX_GRID[1:]))
         threads = self._dim3("block", block, 1, MAX_BLOCK)
         if math.prod(threads) > MAX_THREADS:
-            raise KernelError(f"{self.name}: a block has at most {MAX_THREADS} threads, not {math.prod(threads)}")
+            raise LaunchError(f"{self.name}: a block has at most {MAX_THREADS} threads, not {math.prod(threads)}")
         if not isinstance(shared_bytes, int | np.integer) or not 0 <= shared_bytes <= MAX_SHARED_BYTES:
-            raise KernelError(f"{self.name}: shared_bytes must be from 0 to {MAX_SHARED_BYTES}, not {shared_bytes!r}")
+            raise LaunchError(f"{self.name}: shared_bytes must be from 0 to {MAX_SHARED_BYTES}, not {shared_bytes!r}")
         return blocks, threads
 
     def _dim3(self, what: str, extent: Extent, least: int, limits: Sequence[float]) -> Dim3:
         sizes = extent if isinstance(extent, tuple) else (extent,)
         if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int | np.integer) for size in sizes):
-            raise KernelError(f"{self.name}: the {what} must be an int or a tuple of up to three, not {extent!r}")
+            raise LaunchError(f"{self.name}: the {what} must be an int or a tuple of up to three, not {extent!r}")
         for axis, size, limit in zip("xyz", sizes, limits):
             if not least <= size <= limit:
-                raise KernelError(f"{self.name}: {what}.{axis} must be from {least} to {limit}, not {size}")
+                raise LaunchError(f"{self.name}: {what}.{axis} must be from {least} to {limit}, not {size}")
         x, y, z, *_ = *map(int, sizes), 1, 1
         return x, y, z
 
@@ -180,16 +201,25 @@ class Instance:
             return f"{self.name}({', '.join(map(str, parameters))})"
 
         if len(arguments) != len(parameters):
-            raise KernelError(f"{signature()} takes {len(parameters)} arguments, not {len(arguments)}")
+            raise LaunchError(f"{signature()} takes {len(parameters)} arguments, not {len(arguments)}")
         accepted = []
         for number, (parameter, argument) in enumerate(zip(parameters, arguments), 1):
             try:
                 accepted.append(parameter.accept(argument, array_type))
             except Mismatch as need:
-                raise KernelError(
+                raise LaunchError(
                     f"{signature()}: argument {number} must be {need}; got {_describe(argument)}"
                 ) from None
         return accepted
+
+
+def warm_up_named_by(function: Callable[..., Any], device: Device) -> None:
+    """Compile each CudaKernel that a function's own code names, as a global or from an enclosing function."""
+    if device.kind == "gpu" and inspect.isfunction(function := inspect.unwrap(function)):
+        names = inspect.getclosurevars(function)
+        for value in (*names.globals.values(), *names.nonlocals.values()):
+            if isinstance(value, CudaKernel | Instance):
+                value.warm_up(device)
 
 
 def _describe(argument: Any) -> str:

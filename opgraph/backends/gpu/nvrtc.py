@@ -1,4 +1,4 @@
-"""NVIDIA's compiler. It needs no driver, so a test without a GPU builds just what a launch on one would load."""
+"""Compiles CUDA source with NVRTC. That needs no driver, so a test without a GPU builds what a launch would load."""
 
 from __future__ import annotations
 
@@ -12,9 +12,16 @@ from typing import Any
 import attrs
 
 from opgraph.backends.cache import cached_build
-from opgraph.backends.gpu.compiler import Compiled, Dim3, Program
+from opgraph.backends.gpu.compiler import (
+    Compiled,
+    Dim3,
+    LaunchError,
+    Program,
+    UnsupportedCardError,
+    check_shared_memory,
+)
 from opgraph.backends.gpu.parameters import Parameter, parse_parameters
-from opgraph.errors import DeviceError, KernelError
+from opgraph.errors import DeviceError
 
 # Subnormals are flushed as in CuPy's own kernels, so that all of a graph's nodes agree.
 _OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space", "--ptxas-options=-v")
@@ -64,24 +71,39 @@ def build(program: Program, architecture: int) -> list[Report]:
 
 
 def compile_for_gpu(program: Program, instance: str) -> Compiled:
+    """Compile one instance for the current card, and load it there."""
     import cupy
 
-    (report,) = build(Program(program.text, (instance,)), int(cupy.cuda.Device().compute_capability))
+    (report,) = build(Program(program.text, (instance,)), _architecture_for(int(cupy.cuda.Device().compute_capability)))
     function = cupy.RawModule(path=str(report.cubin)).get_function(report.symbol)
 
     def launch(grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[Any]) -> None:
+        check_shared_memory(instance, report.shared_bytes, shared_bytes)
         function(grid, block, tuple(arguments), shared_mem=shared_bytes)
 
     return Compiled(report.parameters, launch)
 
 
+def _architecture_for(card: int) -> int:
+    """Return the newest architecture that NVRTC knows and the card runs: one of its own generation, and no later."""
+    nvrtc, version, _ = _toolchain()
+    known: Sequence[int] = nvrtc.getSupportedArchs()
+    if usable := [architecture for architecture in known if card // 10 * 10 <= architecture <= card]:
+        return max(usable)
+    raise UnsupportedCardError(
+        f"NVRTC {version} cannot compile for this card, which is sm_{card}: it knows sm_{min(known)} to "
+        f"sm_{max(known)}; install {'an older' if card < min(known) else 'a newer'} CUDA toolkit"
+    )
+
+
 @functools.cache
 def _toolchain() -> tuple[Any, str, str]:
+    """Return CuPy's NVRTC module, its version, and the folder of CUDA's headers."""
     try:
         from cuda.pathfinder import find_nvidia_header_directory
         from cupy.cuda import nvrtc
 
-        version, headers = str(nvrtc.getVersion()), find_nvidia_header_directory("cudart")
+        version, headers = "{}.{}".format(*nvrtc.getVersion()), find_nvidia_header_directory("cudart")
     except (ImportError, RuntimeError) as error:
         raise DeviceError(f"compiling CUDA source needs CuPy and NVRTC ({error}); {_INSTALL}") from error
     if headers is None:
@@ -106,7 +128,7 @@ def _compile(nvrtc: Any, program: Program, options: Sequence[str], folder: Path)
         (folder / "log.txt").write_text(nvrtc.getProgramLog(handle), encoding="utf-8")
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(handle).strip() or error
-        raise KernelError(f"NVRTC cannot compile {program.instances[0]}:\n{log}") from None
+        raise LaunchError(f"NVRTC cannot compile {program.instances[0]}:\n{log}") from None
     finally:
         nvrtc.destroyProgram(handle)
 

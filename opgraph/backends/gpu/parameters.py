@@ -16,11 +16,13 @@ from opgraph.dtypes import DType
 
 
 class Mismatch(Exception):
-    """Says what a parameter needs. The launcher adds which one it is, and what came."""
+    """An argument does not fit its parameter. The message says what is needed, and the launcher adds what came."""
 
 
 @attrs.frozen
 class Parameter:
+    """The type of one parameter of a CUDA kernel."""
+
     kind: str  # NumPy's letter for a number; "E" for bfloat16, "!" for og::ErrorFlag, and "V" for anything else
     size: int  # for a pointer, the alignment
     is_pointer: bool
@@ -37,7 +39,7 @@ class Parameter:
         return f"{'const ' * self.is_constant}{name}{'*' * self.is_pointer}"
 
     def accept(self, argument: Any, array_type: type) -> Array | HostArray | ErrorFlag | None:
-        """The argument as CuPy takes it: a device array or None for a pointer, else a one-element NumPy array."""
+        """Return the argument as CuPy takes it, or raise Mismatch. A number becomes a one-element NumPy array."""
         if self.kind == "!":
             if not (self.is_pointer and isinstance(argument, ErrorFlag | None)):
                 raise Mismatch("an ErrorFlag or None, taken by pointer")

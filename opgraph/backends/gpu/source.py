@@ -1,4 +1,4 @@
-"""CUDA source as one self-contained text, so that the text alone decides whether a cached build is current."""
+"""Joins CUDA source and its headers into one text, so that the text alone decides whether a cached build is current."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import json
 import re
 from pathlib import Path
 
-from opgraph.errors import KernelError
+from opgraph.backends.gpu.compiler import LaunchError
+from opgraph.files import decode_text
 
 _INCLUDE = Path(__file__).parent / "include"
 _QUOTED_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
@@ -14,7 +15,7 @@ _PRAGMA_ONCE = re.compile(r"\s*#\s*pragma\s+once\b")
 
 
 def translation_unit(source: str | Path, name: str) -> str:
-    """opgraph's own headers, then the source, with each quoted include replaced by its file.
+    """Return opgraph's own headers, then the source, with each quoted include replaced by its file.
 
     A header is looked for beside the file that names it, then among opgraph's. Any other is left to the compiler.
     """
@@ -38,9 +39,9 @@ class _Flattener:
         if path in self._once | self._open:
             return
         try:
-            text = path.read_text(encoding="utf-8")
-        except (OSError, UnicodeError) as error:
-            raise KernelError(f"cannot read CUDA source {path}: {error}") from None
+            text = decode_text(path.read_bytes(), str(path), LaunchError)
+        except OSError as error:
+            raise LaunchError(f"cannot read CUDA source {path}: {error}") from None
         if any(map(_PRAGMA_ONCE.match, text.splitlines())):
             self._once.add(path)
         self._open.add(path)

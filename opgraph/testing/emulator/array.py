@@ -11,6 +11,7 @@ import numpy as np
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.dtypes import DType
+from opgraph.testing.emulator import streams
 from opgraph.testing.emulator.transfers import record
 
 SCALARS = (bool, int, float, complex, np.generic)
@@ -18,7 +19,7 @@ _DTYPES = frozenset((*dtypes.ALL, np.dtype("complex64"), np.dtype("complex128"))
 
 
 class DeviceArray:
-    """Stands in for `cupy.ndarray`. The `standin` module adds operators and the methods in the table."""
+    """Stands in for `cupy.ndarray`. The `standin` module adds operators, and the other methods that CuPy has."""
 
     __slots__ = ("__weakref__", "_memory")
     __hash__ = None  # type: ignore[assignment]
@@ -39,6 +40,7 @@ class DeviceArray:
     strides = property(lambda self: self._memory.strides)
     T = property(lambda self: DeviceArray(self._memory.T))
     mT = property(lambda self: DeviceArray(self._memory.mT))
+    base = property(lambda self: DeviceArray(base) if isinstance(base := self._memory.base, np.ndarray) else None)
     real = property(lambda self: DeviceArray(self._memory.real))
     imag = property(lambda self: DeviceArray(self._memory.imag))
 
@@ -51,11 +53,18 @@ class DeviceArray:
     def data(self) -> SimpleNamespace:
         return SimpleNamespace(ptr=self._memory.ctypes.data)
 
-    def get(self) -> HostArray:
+    def get(
+        self, stream: object = None, order: Any = "C", out: HostArray | None = None, blocking: bool = True
+    ) -> HostArray:
         record(downloads=1)
-        return self._memory.copy()
+        if self.size:
+            streams.get_current_stream()._finish()
+        if out is None:
+            return self._memory.copy(order)
+        np.copyto(out, self._memory, "no")
+        return out
 
-    def set(self, arr: HostArray) -> None:
+    def set(self, arr: HostArray, stream: object = None) -> None:
         if not isinstance(arr, np.ndarray) or (arr.shape, arr.dtype) != (self.shape, self.dtype):
             raise TypeError(f"set needs a NumPy array of shape {self.shape} and dtype {self.dtype}")
         self._memory[...] = upload(arr)
@@ -75,11 +84,23 @@ class DeviceArray:
     def __float__(self) -> float:
         return float(self.get())
 
+    def __complex__(self) -> complex:
+        return complex(self.get())
+
+    def __copy__(self) -> DeviceArray:
+        return DeviceArray(self._memory.copy())
+
     def __repr__(self) -> str:
         return f"device {self._memory!r}"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("CuPy does not turn a device array into a NumPy array implicitly; use .get()")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            key: self._memory.__array_interface__[key] for key in ("shape", "typestr", "data", "strides", "version")
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 2, 0  # CUDA, first card
@@ -102,7 +123,7 @@ class DeviceArray:
             values = value._memory if isinstance(value, DeviceArray) else upload(value, self.dtype)
             scatter(self._memory, index, values)
         else:
-            fill(self._memory[index], operand(value, "assignment to a slice"))
+            assign(self._memory[index], operand(value, "assignment to a slice"))
 
 
 def memory(value: Any, user: str) -> HostArray:
@@ -118,21 +139,32 @@ def operand(value: Any, user: str) -> Any:
 
 
 def upload(value: Any, dtype: Any = None) -> HostArray:
+    """A copy of host data. CuPy fills in a scalar and does not copy it, which drops the sign of -0.0."""
     record(uploads=1)
-    return np.array(value, dtype=dtype)
+    array = np.array(value, dtype=dtype)
+    return np.zeros_like(array) if array.ndim == 0 and array.dtype in dtypes.FLOATS and array == 0 else array
 
 
 def cast(values: HostArray, dtype: DType) -> HostArray:
-    """`astype` as a GPU does it: floats saturate at the ends of an integer type, and nothing warns."""
+    """`astype` as a GPU does it, with no warning. A float saturates at 32 or 64 bits, and then wraps to 8 or 16."""
+    dtype = np.dtype(dtype)
     with np.errstate(all="ignore"):
-        converted = values.astype(dtype)
-        if values.dtype in dtypes.FLOATS and converted.dtype in dtypes.INTEGERS:
-            wide = values.astype(np.float64)
-            lowest, highest = dtypes.limits(converted.dtype)
-            converted[wide <= lowest] = lowest
-            converted[wide >= highest] = highest
-            converted[np.isnan(wide)] = 0
-    return converted
+        if values.dtype not in dtypes.FLOATS or dtype not in dtypes.INTEGERS:
+            return values.astype(dtype)
+        word = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 4)}")
+        wide, (lowest, highest) = values.astype(np.float64), dtypes.limits(word)
+        converted = wide.astype(word)
+        converted[wide <= lowest] = lowest
+        converted[wide >= highest] = highest
+        top_bit = lowest or highest // 2 + 1
+        converted[np.isnan(wide)] = top_bit if 8 in (values.itemsize, word.itemsize) else 0
+        return converted.astype(dtype, copy=False)
+
+
+def assign(target: HostArray, value: Any) -> None:
+    """`target[...] = value`. CuPy clears contiguous memory for a scalar zero, whatever its sign."""
+    is_cleared = not isinstance(value, np.ndarray) and value == 0 and target.flags.c_contiguous
+    fill(target, 0 if is_cleared else value)
 
 
 def fill(target: HostArray, value: Any) -> None:

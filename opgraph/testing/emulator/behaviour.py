@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
-from opgraph.testing.emulator.array import DeviceArray, cast, fill, memory, scatter, upload, wrap_around
+from opgraph.testing.emulator import streams
+from opgraph.testing.emulator.array import DeviceArray, assign, cast, fill, memory, scatter, upload, wrap_around
 from opgraph.testing.emulator.transfers import record
 
 Function = Callable[..., Any]
@@ -20,8 +22,12 @@ _DIFFERENT: dict[str, Function] = {}
 
 
 def implementation(name: str) -> Function:
-    function: Function = _DIFFERENT.get(name) or operator.attrgetter(name)(np)
-    return function
+    """What computes a function or a method of CuPy. Raises AttributeError if this NumPy has no such thing."""
+    plain = name.removeprefix("ndarray.")
+    if function := _DIFFERENT.get(name) or _DIFFERENT.get(plain):
+        return function
+    found: Function = operator.attrgetter(plain if plain != name and not hasattr(np.ndarray, plain) else name)(np)
+    return found
 
 
 def _replaces(*names: str) -> Callable[[Function], Function]:
@@ -43,7 +49,7 @@ def _deliver(result: Any, out: HostArray | None) -> Any:
     return out
 
 
-@_replaces("array", "asarray")
+@_replaces("array", "asarray", "asanyarray")
 def _array(numpy: Function, source: Any, blocking: bool = False, **options: Any) -> Any:
     if isinstance(source, DeviceArray):
         data = memory(source, "asarray")
@@ -53,13 +59,21 @@ def _array(numpy: Function, source: Any, blocking: bool = False, **options: Any)
         return source if result is source._memory else result
     if isinstance(source, list | tuple) and any(isinstance(item, DeviceArray) for item in source):
         return numpy([memory(item, "asarray") for item in source], **options)
-    record(synchronizations=blocking)
-    return numpy(upload(source, options.get("dtype")), **options)
+    if hasattr(source, "__cuda_array_interface__"):
+        return numpy(SimpleNamespace(__array_interface__=source.__cuda_array_interface__, owner=source), **options)
+    uploaded = upload(source, options.get("dtype"))
+    streams.memory_pool.check(uploaded.nbytes)
+    if isinstance(source, np.ndarray) and streams.is_memory_pinned(source.ctypes.data):
+        streams.get_current_stream().unread.append(source)
+    if blocking:
+        streams.get_current_stream().synchronize()
+    return numpy(uploaded, **options)
 
 
 @_replaces("from_dlpack")
-def _from_dlpack(_: Function, tensor: Any) -> HostArray:
-    return memory(tensor.__dlpack__(), "from_dlpack")[...]
+def _from_dlpack(_: Function, tensor: Any, device: object = None, copy: bool = False) -> HostArray:
+    data = memory(tensor.__dlpack__(), "from_dlpack")
+    return data.copy() if copy else data[...]
 
 
 @_replaces("empty", "empty_like")
@@ -70,7 +84,7 @@ def _empty(numpy: Function, like: Any, **options: Any) -> HostArray:
     return junk
 
 
-@_replaces("ndarray.astype")
+@_replaces("astype", "ndarray.astype")
 def _astype(numpy: Function, a: HostArray, dtype: Any, **options: Any) -> Any:
     return numpy(a if a.dtype == dtype else cast(a, dtype), dtype, **options)
 
@@ -79,7 +93,7 @@ def _astype(numpy: Function, a: HostArray, dtype: Any, **options: Any) -> Any:
 def _fill(_: Function, a: HostArray, value: Any) -> None:
     if np.ndim(value):
         raise ValueError(f"fill needs a scalar, not an array of shape {value.shape}")
-    fill(a, value)
+    assign(a, value[()] if isinstance(value, np.ndarray) else value)
 
 
 @_replaces("copyto")
@@ -122,7 +136,9 @@ def _take_along_axis(numpy: Function, a: HostArray, indices: HostArray, axis: in
 
 
 @_replaces("put")
-def _put(_: Function, a: HostArray, indices: Any, values: Any) -> None:
+def _put(_: Function, a: HostArray, indices: Any, values: Any, mode: str = "wrap") -> None:
+    if mode != "wrap":
+        raise ValueError(f"put: CuPy has only mode='wrap', not {mode!r}")
     positions = wrap_around(np.ravel(indices), a.size)
     scatter(a, np.unravel_index(positions, a.shape), np.resize(values, positions.shape))
 
@@ -133,35 +149,77 @@ def _put_along_axis(numpy: Function, a: HostArray, indices: HostArray, values: A
     _put(numpy, a, positions, np.broadcast_to(values, positions.shape))
 
 
-@_replaces("sort", "argsort", "ndarray.sort")
-def _sort(numpy: Function, a: HostArray, kind: str | None = None, **options: Any) -> Any:
+@_replaces("argsort")
+def _argsort(numpy: Function, a: HostArray, axis: int | None = -1, kind: str | None = None) -> Any:
+    """Always stable. One row of floats is sorted by its bits, so a NaN with its sign set comes first."""
     if kind not in (None, "stable"):
         raise ValueError(f"CuPy's sorts take kind=None or 'stable', not {kind!r}")
-    return numpy(a, kind="stable", **options)
+    if a.dtype in dtypes.FLOATS and (a.ndim == 1 or axis is None):
+        return np.lexsort([a.ravel(), ~(np.isnan(a) & np.signbit(a)).ravel()])
+    return numpy(a, axis, kind="stable")
+
+
+@_replaces("sort")
+def _sort(_: Function, a: HostArray, axis: int | None = -1, kind: str | None = None) -> Any:
+    return np.take_along_axis(a, _argsort(np.argsort, a, axis, kind), axis)
+
+
+@_replaces("ndarray.sort")
+def _sort_in_place(_: Function, a: HostArray, **options: Any) -> None:
+    a[...] = _sort(np.sort, a, **options)
 
 
 @_replaces("argmax", "argmin")
 def _argmax(
-    numpy: Function, a: HostArray, axis: int | None = None, out: HostArray | None = None, keepdims: bool = False
+    numpy: Function, a: HostArray, axis: Any = None, dtype: Any = np.intp, out: Any = None, keepdims: bool = False
 ) -> Any:
     """Any of several NaNs may win on a GPU; here, unlike NumPy, the last."""
     nan = a != a
     last_nan = np.size(a, axis) - 1 - np.flip(nan, axis).argmax(axis, keepdims=keepdims)
-    return _deliver(np.where(nan.any(axis, keepdims=keepdims), last_nan, numpy(a, axis, keepdims=keepdims)), out)
+    found = np.where(nan.any(axis, keepdims=keepdims), last_nan, numpy(a, axis, keepdims=keepdims))
+    return _deliver(found.astype(dtype), out)
 
 
-@_replaces("count_nonzero")
-def _count_nonzero(numpy: Function, a: HostArray, **options: Any) -> HostArray:
-    return np.asarray(numpy(a, **options))
+@_replaces("nanargmax", "nanargmin")
+def _nanargmax(numpy: Function, a: HostArray, dtype: Any = np.intp, out: Any = None, **options: Any) -> Any:
+    return _deliver(numpy(a, **options).astype(dtype), out)
+
+
+@_replaces("i0", "sinc")
+def _special(numpy: Function, x: Any, out: HostArray | None = None) -> Any:
+    """These are ufuncs in CuPy, so they take `out` and keep a float's dtype."""
+    y = numpy(x)
+    return _deliver(y.astype(x.dtype) if getattr(x, "dtype", None) in dtypes.HALVES else y, out)
+
+
+@_replaces("allclose", "array_equal", "array_equiv", "count_nonzero")
+def _as_array(numpy: Function, *arrays: HostArray, **options: Any) -> HostArray:
+    return np.asarray(numpy(*arrays, **options))
 
 
 @_replaces("sum", "prod", "mean", "var", "std")
 def _reduce(numpy: Function, a: HostArray, dtype: Any = None, out: HostArray | None = None, **options: Any) -> Any:
-    """Half-precision totals are kept in float32."""
+    """Totals of halves are kept in float32, except where CUB sums contiguous float16 in float16."""
     wanted = a.dtype if dtype is None else np.dtype(dtype)
+    if (
+        numpy is np.sum
+        and a.dtype == wanted == dtypes.FLOAT16
+        and (rows := _cub_rows(a, options.get("axis"))) is not None
+    ):
+        while rows.shape[-1] > 1:
+            rows = np.add.reduceat(rows, range(0, rows.shape[-1], 2), axis=-1)
+        return _deliver(rows.reshape(np.shape(numpy(a, **options))), out)
     if wanted not in dtypes.HALVES:
         return _deliver(numpy(a, dtype=dtype, **options), out)
     return _deliver(numpy(a.astype(np.float32), **options).astype(wanted), out)
+
+
+def _cub_rows(a: HostArray, axis: Any) -> HostArray | None:
+    """The array with one row for each total, if CuPy would hand its reduction to CUB."""
+    axes = range(a.ndim) if axis is None else sorted(np.lib.array_utils.normalize_axis_tuple(axis, a.ndim))
+    kept = a.ndim - len(axes)
+    is_trailing = a.flags.c_contiguous and list(axes) == list(range(kept, a.ndim))
+    return a.reshape(*a.shape[:kept], -1) if a.size and is_trailing else None
 
 
 @_replaces("matmul", "dot", "tensordot")
@@ -172,7 +230,7 @@ def _product(numpy: Function, a: HostArray, b: HostArray, out: HostArray | None 
         raise ValueError("dot: CuPy needs out to be C-contiguous")
     if a.dtype == b.dtype and a.dtype in dtypes.HALVES:
         return _deliver(numpy(a.astype(np.float32), b.astype(np.float32), **options).astype(a.dtype), out)
-    return numpy(a, b, **options) if out is None else numpy(a, b, out=out)
+    return numpy(a, b, **options) if out is None else numpy(a, b, out=out, **options)
 
 
 @_replaces("fmod")

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opgraph.backends.gpu.compiler import Compiled, Dim3, Program
+from opgraph.backends.gpu.compiler import MAX_SHARED_BYTES, Compiled, Dim3, Program, check_shared_memory
 from opgraph.backends.gpu.parameters import Parameter, parse_parameters
 from opgraph.errors import KernelError
 from opgraph.testing.emulator import toolchain
@@ -60,7 +60,7 @@ class _Launch(ctypes.Structure):
 
 
 def compile_for_host(program: Program, instance: str) -> Compiled:
-    """All the instances are built at once, since g++ spends most of its time on the headers."""
+    """Build an instance with g++. All of them are built at once, since g++ spends most of its time on the headers."""
     runtime = _runtime()
     path = toolchain.build_kernels(program)
     try:
@@ -74,7 +74,14 @@ def compile_for_host(program: Program, instance: str) -> Compiled:
     )
     kernel, shared_anchor = (ctypes.cast(library[name], c_void_p) for name in (f"kernel_{index}", "shared_anchor"))
 
+    @functools.cache
+    def own_shared_bytes() -> int:
+        return toolchain.static_shared_bytes(toolchain.build_kernels(Program(program.text, (instance,)), True))
+
     def launch(grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[Any]) -> None:
+        # The library has the shared memory of all the source's kernels. Telling them apart takes another build.
+        if toolchain.static_shared_bytes(path) + shared_bytes > MAX_SHARED_BYTES:
+            check_shared_memory(instance, own_shared_bytes(), shared_bytes)
         values = [value if isinstance(value, np.ndarray) else _address(value) for value in arguments]
         extents = _extents(parameters, arguments)
         request = _Launch(

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from opgraph.backends.cache import cached_build
-from opgraph.backends.gpu.compiler import Program
-from opgraph.errors import DeviceError, KernelError
+from opgraph.backends.gpu.compiler import LaunchError, Program
+from opgraph.errors import DeviceError
 
 LIBRARY = "library.so"
 
@@ -55,22 +55,31 @@ def build_runtime() -> Path:
     return cached_build([_fingerprint(), *_RUNTIME], build) / LIBRARY
 
 
-def build_kernels(program: Program) -> Path:
-    """A library with `kernel_<i>` and `signature_<i>` for each instance. It needs the runtime loaded."""
+def build_kernels(program: Program, drop_unused: bool = False) -> Path:
+    """Build a library with `kernel_<i>` and `signature_<i>` for each instance. It needs the runtime loaded."""
     exports = "".join(_EXPORT.format(*numbered) for numbered in enumerate(program.instances))
     text = _DYNAMIC_SHARED.sub(r"\1* const \2 = emu::DynamicShared();", program.text) + _EXPORTS.format(exports)
     include_folders = _nvidia_headers()
-    flags = (*_KERNEL, *(f"-isystem{folder}" for folder in include_folders))
+    flags = (*_KERNEL, *(f"-isystem{folder}" for folder in include_folders), *["-ffunction-sections"] * drop_unused)
+    link = (*_LINK, *["-Wl,--gc-sections"] * drop_unused)
     half_types = [path.read_text("latin-1") for path in sorted(include_folders[0].glob("cuda_[bf][fp]16.h*"))]
 
     def build(folder: Path) -> None:
         (folder / "kernels.cpp").write_text(text, encoding="utf-8")
         name = program.instances[0]
         _gxx(name, folder, *flags, "-include", _HOST / "cuda_on_host.h", "-c", "kernels.cpp")
-        _gxx(name, folder, *_LINK, "-T", _HOST / "shared_memory.ld", "kernels.o", "-o", LIBRARY)
+        _gxx(name, folder, *link, "-T", _HOST / "shared_memory.ld", "kernels.o", "-o", LIBRARY)
         (folder / "kernels.o").unlink()
 
-    return cached_build([_fingerprint(), *half_types, *flags, *_LINK, text], build) / LIBRARY
+    return cached_build([_fingerprint(), *half_types, *flags, *link, text], build) / LIBRARY
+
+
+@functools.cache
+def static_shared_bytes(library: Path) -> int:
+    """The size of all the `__shared__` variables in a library, where they are thread-local."""
+    table = subprocess.run(["readelf", "-sW", library], capture_output=True, text=True, errors="replace").stdout
+    sizes = {name: int(size, 0) for size, name in re.findall(r"(\w+) TLS .* (\S+)$", table, re.MULTILINE)}
+    return sum(size for name, size in sizes.items() if not re.search("^_ZGV|shared_anchor", name))
 
 
 def source_line(library: Path, offset: int) -> str | None:
@@ -84,8 +93,10 @@ def source_line(library: Path, offset: int) -> str | None:
 
 def _gxx(what: str, folder: Path, *arguments: str | Path) -> None:
     done = subprocess.run([_find_gxx(), *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode and re.search("No space left|Disk quota|File size limit", done.stderr):
+        raise OSError(done.stderr.strip())  # so that the cache tries another folder
     if done.returncode:
-        raise KernelError(f"g++ cannot compile {what}:\n{done.stderr.strip()}")
+        raise LaunchError(f"g++ cannot compile {what}:\n{done.stderr.strip()}")
 
 
 def _find_gxx() -> str:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.testing.emulator import table
+from opgraph import dtypes
+from opgraph.testing.emulator import api, differences
 from opgraph.testing.emulator.array import DeviceArray, cast, host_index, memory, operand, upload
 from opgraph.testing.emulator.behaviour import implementation
-from opgraph.testing.emulator.entries import to_device
+from opgraph.testing.emulator.entries import entry, to_device
 
 
 class Ufunc:
@@ -17,15 +18,20 @@ class Ufunc:
         self._numpy: np.ufunc = getattr(np, name)
         self.__name__ = self._numpy.__name__
         self._compute = implementation(self.__name__)
+        self.types = api.UFUNCS[name].split()
         self.nin, self.nout = self._numpy.nin, self._numpy.nout
 
     def __repr__(self) -> str:
         return f"<emulated ufunc {self.__name__!r}>"
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        for keyword in options.keys() - table.UFUNC_KEYWORDS:
-            raise TypeError(f"{self.__name__}: CuPy's ufuncs take {', '.join(table.UFUNC_KEYWORDS)}, not {keyword}")
+        for keyword in options.keys() - differences.UFUNC_KEYWORDS:
+            raise TypeError(
+                f"{self.__name__}: CuPy's ufuncs take {', '.join(differences.UFUNC_KEYWORDS)}, not {keyword}"
+            )
         inputs = [operand(value, self.__name__) for value in args[: self.nin]]
+        if not any(loop.startswith("E") for loop in self.types):  # CuPy takes the next wider loop
+            inputs = [x.astype(np.float32) if getattr(x, "dtype", None) == dtypes.BFLOAT16 else x for x in inputs]
         out = options.pop("out", None)
         outs = [
             given for given in (*args[self.nin :], *(out if isinstance(out, tuple) else [out])) if given is not None
@@ -43,9 +49,9 @@ class Ufunc:
 
     def at(self, a: DeviceArray, indices: Any, b: Any = None) -> None:
         name = f"{self.__name__}.at"
-        if self.__name__ not in table.AT_DTYPES:
+        if self.__name__ not in differences.AT_DTYPES:
             raise NotImplementedError(f"CuPy has no {name}")
-        target, allowed = memory(a, name), table.AT_DTYPES[self.__name__]
+        target, allowed = memory(a, name), differences.AT_DTYPES[self.__name__]
         if target.dtype.name not in allowed:
             raise TypeError(f"{name}: CuPy takes {', '.join(allowed)}, not {target.dtype}")
         values = cast(b._memory, target.dtype) if isinstance(b, DeviceArray) else upload(b, target.dtype)
@@ -55,13 +61,20 @@ class Ufunc:
     def reduce(
         self, array: DeviceArray, axis: Any = 0, dtype: Any = None, out: Any = None, keepdims: bool = False
     ) -> Any:
-        return self._fold(table.REDUCE, array, axis, dtype, out, keepdims)
+        return self._fold(differences.REDUCE, array, axis, dtype, out, keepdims)
 
     def accumulate(self, array: DeviceArray, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
-        return self._fold(table.ACCUMULATE, array, axis, dtype, out)
+        return self._fold(differences.ACCUMULATE, array, axis, dtype, out)
+
+    def reduceat(self, array: DeviceArray, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        if self.__name__ != "add":
+            raise NotImplementedError(f"CuPy has reduceat for add, not for {self.__name__}")
+        starts = indices._memory if isinstance(indices, DeviceArray) else upload(indices)
+        target = None if out is None else memory(out, "add.reduceat(out)")
+        return to_device(np.add.reduceat(memory(array, "add.reduceat"), starts, axis, dtype, target), [out])
 
     def _fold(self, functions: dict[str, str], *args: Any) -> Any:
         if self.__name__ not in functions:
             raise NotImplementedError(f"CuPy has reduce and accumulate for add and multiply, not for {self.__name__}")
         name = functions[self.__name__]
-        return table.FUNCTIONS[name].wrap(implementation(name))(*args)
+        return entry(name).wrap(implementation(name))(*args)

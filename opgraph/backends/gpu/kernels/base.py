@@ -1,4 +1,4 @@
-"""What the CUDA kernels share on the host: registration, launch sizes, and slabs."""
+"""What the built-in CUDA kernels share on the host: registration, launch sizes, and their base class."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from opgraph.backends.device import Array, HostArray, Stream
-from opgraph.backends.gpu.launcher import CudaKernel, TemplateArguments
-from opgraph.backends.kernel import Decline, KernelMod
+from opgraph.backends.gpu.launcher import CudaKernel, Instance, TemplateArguments
+from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
 from opgraph.dtypes import DType
 
 Arrays: TypeAlias = Sequence[Array]
+Infos: TypeAlias = Sequence[TensorInfo]
 Launch: TypeAlias = Callable[[], object]
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -29,11 +30,12 @@ BUILT_IN: list[CudaKernel] = []
 
 
 def cuda_kernel(*ops: str) -> Callable[[_Kernel], _Kernel]:
+    """Register the kernel named `cuda` of some operators."""
     return register_kernel(ops, device="gpu", name="cuda", priority=TUNED)
 
 
 def from_file(file: str, name: str, instances: Iterable[TemplateArguments] = ((),)) -> CudaKernel:
-    """A kernel of a `.cu` file in this folder, which is read at its first launch."""
+    """Return a kernel of a `.cu` file in this folder, which is read at its first launch."""
     BUILT_IN.append(CudaKernel(Path(__file__).with_name(file), name, instances, grid_stride=True))
     return BUILT_IN[-1]
 
@@ -47,11 +49,12 @@ def pack_size(dtype: DType) -> int:
 
 
 def packing(dtype: DType, length: int) -> int:
-    """How many neighbours a thread takes from rows of this length: 16 bytes if every row starts on that, else one."""
+    """Return how many elements a thread loads at once from rows of this length: 16 bytes if all rows align, else 1."""
     return 1 if length % pack_size(dtype) else pack_size(dtype)
 
 
 def both_packings(dtypes: Iterable[DType]) -> list[TemplateArguments]:
+    """Return the template arguments (dtype, packing) for each packing that `packing` may choose."""
     return [(dtype, size) for dtype in dtypes for size in (1, pack_size(dtype))]
 
 
@@ -60,47 +63,61 @@ def unsigned(dtype: DType) -> DType:
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of common.cuh's Divisor, by the round-up method of Granlund and Montgomery."""
+    """Return the fields of common.cuh's Divisor, which divides by multiplying (Granlund and Montgomery's method)."""
     shift = (value - 1).bit_length()
     return value, (2**32 * (2**shift - value)) // value + 1, shift
 
 
 def struct(*fields: int) -> HostArray:
-    """A struct of 32-bit fields, none negative."""
+    """Return a kernel's argument for a struct of 32-bit fields, none negative."""
     return np.array(fields, np.uint32)
 
 
 def per_item(count: int) -> tuple[int, int]:
-    """The grid and the block that give each item a thread."""
+    """Return the grid and the block that give each item a thread."""
     return ceil_div(count, BLOCK), BLOCK
 
 
 def per_row(rows: int, team: int) -> tuple[int, int]:
-    """The grid and the block that give each row a team of threads; see team.cuh."""
+    """Return the grid and the block that give each row a team of threads; see team.cuh."""
     return (rows, team) if team > WARP else per_item(rows * team)
 
 
 def team_size(loads: int) -> int:
-    """Four loads a thread within a warp; eight beyond it, where merging the results costs barriers."""
+    """Return how many threads share a row that takes so many loads.
+
+    Each does four loads within a warp, and eight beyond one, where merging their results costs barriers.
+    """
     wanted = ceil_div(loads, 4) if loads <= 4 * WARP else max(ceil_div(loads, 8), WARP)
     return min(1 << (wanted - 1).bit_length(), MAX_TEAM)
 
 
 class SlabKernel(KernelMod):
-    """For an operator that treats the rows of its tensors apart. What is too large for one launch goes in slabs."""
+    """The base of the CUDA kernels, whose operators treat each row of a tensor by itself.
+
+    Offsets in a launch are 32 bits wide, so a larger tensor is launched in *slabs*: runs of whole rows.
+    """
 
     row_inputs: ClassVar[int] = 3  # any later input is the same for all rows
 
     def set_rows(self, rows: int, row_size: int) -> None:
-        """Sets `slab`, the rows of one launch. `row_size` is the most elements that any array has for one row."""
+        """Set `slab`, the rows of one launch. `row_size` is the most elements that any array has for one row."""
         self.rows = self.slab = rows
         if rows * row_size > MAX_ELEMENTS:
             self.slab = MAX_ELEMENTS // row_size // PACK_BYTES * PACK_BYTES  # so that each slab starts aligned
             if not self.slab:
                 raise Decline(f"rows of {row_size} elements are too long for its 32-bit offsets")
 
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        """Return every instance that it may launch for these dtypes, at any size."""
+        return ()
+
+    def warm_up(self, inputs: Infos, outputs: Infos) -> None:
+        for instance in self.instances(inputs, outputs):
+            instance.warm_up(self.device)
+
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
-        """The launches for one slab. The slabs take turns with the workspace."""
+        """Yield the bound launches for one slab. The slabs take turns with the workspace."""
         raise NotImplementedError(f"{type(self).__name__} defines no launches")
 
     def bind(self, inputs: Arrays, workspace: Arrays, outputs: Arrays, stream: Stream) -> Launch:
@@ -126,5 +143,5 @@ class SlabKernel(KernelMod):
 
 
 def padded(arrays: Arrays, count: int) -> Arrays:
-    """With None for each optional array that is not there."""
+    """Return `count` arrays, with None for each optional one that is not there."""
     return [*arrays, *[None] * (count - len(arrays))]

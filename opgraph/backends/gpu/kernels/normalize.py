@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from opgraph.backends.array.argmax import split_at_axis
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, ceil_div, cuda_kernel
-from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, ceil_div, cuda_kernel
+from opgraph.backends.gpu.launcher import Instance
+from opgraph.backends.kernel import Decline
 from opgraph.dtypes import FLOAT64, FLOATS, accumulator
 
 _SOFTMAX = base.from_file("normalize.cu", "softmax", FLOATS)
@@ -17,7 +18,7 @@ _NORMALIZE = base.from_file("normalize.cu", "normalize", FLOATS)
 
 @cuda_kernel("Softmax")
 class Softmax(SlabKernel):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
         [x] = inputs
         outer, self.length, self.inner = split_at_axis(x.shape, self.op.axis)
         self.set_rows(outer, self.length * self.inner)
@@ -26,6 +27,9 @@ class Softmax(SlabKernel):
             self.team = base.team_size(ceil_div(self.length, base.pack_size(x.dtype)))
         else:  # loads coalesce best with a thread to a column, so teams grow only until the card is full
             self.team = base.team_size(min(self.length, 4 * ceil_div(base.FULL_CARD, self.slab * self.inner)))
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [_SOFTMAX[inputs[0].dtype]]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [x], [y], count = inputs, outputs, rows * self.inner
@@ -38,7 +42,7 @@ class Softmax(SlabKernel):
 class Normalize(SlabKernel):
     row_inputs = 1
 
-    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def init(self, inputs: Infos, outputs: Infos) -> None:
         x, scale = inputs[:2]
         if scale.dtype != x.dtype:
             raise Decline("scale has another dtype than x")
@@ -47,7 +51,7 @@ class Normalize(SlabKernel):
             raise Decline(f"its statistics are in {accumulator(x.dtype)}")
         self.centres = self.op.op_name == "LayerNormalization"
 
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
         x, *weights = (given for given in inputs if given is not None)
         row = x.shape[self.op.axis :]
         self.length = math.prod(row)
@@ -57,6 +61,9 @@ class Normalize(SlabKernel):
             raise Decline("scale and bias must each be one whole row")
         self.set_rows(x.size // self.length, self.length)
         self.team = base.team_size(self.length // base.packing(x.dtype, self.length))
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [_NORMALIZE[inputs[0].dtype]]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         arrays = (*base.padded(inputs, 3), *base.padded(outputs, 3))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from opgraph.backends.device import Array
 from opgraph.backends.gpu.flags import ErrorFlag
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, cuda_kernel
+from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, cuda_kernel
+from opgraph.backends.gpu.launcher import CudaKernel, Instance
 from opgraph.backends.kernel import Decline, TensorInfo
-from opgraph.dtypes import FLOAT32, FLOATS, HALVES, INT32, INT64, NUMBERS, SIGNED, UNSIGNED
+from opgraph.dtypes import FLOAT32, FLOATS, HALVES, INT32, INT64, NUMBERS, SIGNED, UNSIGNED, DType
 from opgraph.infer.windows import Window
 from opgraph.ir import TensorType
 
@@ -35,15 +36,23 @@ _ONE_ROW = Window(length=1, kernel=1, stride=1, dilation=1, before=0, after=0, c
 
 
 def _axis(w: Window) -> list[int]:
-    """The fields of windows.cuh's Axis."""
+    """Return the fields of windows.cuh's Axis."""
     if max(w.length + w.before, w.count * w.stride, w.span, w.dilation) >= _FARTHEST:
         raise Decline("the windows reach too far for its 32-bit coordinates")
     divisors = (w.length, w.count, w.stride, w.dilation)
     return [*(field for value in divisors for field in base.divisor(value)), w.kernel, w.before, w.span]
 
 
+def _for_any_window(kernel: CudaKernel, dtype: DType) -> list[Instance]:
+    return [kernel[dtype, _ANY_SIZE], *(kernel[unrolled] for unrolled in _UNROLLED if unrolled[0] == dtype)]
+
+
+def _for_any_width(kernel: CudaKernel, dtype: DType) -> list[Instance]:
+    return [kernel[arguments] for arguments in base.both_packings([dtype])]
+
+
 class _Windowed(SlabKernel):
-    """Its rows are the planes of x."""
+    """The base of the kernels that pool over windows. Each plane of x is one row of a slab."""
 
     def plan(self, x: TensorInfo, argmax: TensorInfo | None = None, counts_planes: bool = False) -> None:
         windows = self.op.windows(x.shape[2:])
@@ -72,12 +81,15 @@ class _Windowed(SlabKernel):
 
 @cuda_kernel("MaxPool", "MaxPoolWithArgmaxV2", "MaxPoolND")
 class MaxPool(_Windowed):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
         argmax = outputs[1] if len(outputs) > 1 else None
         counts_planes = argmax is not None and self.op.op_name == "MaxPoolND"
         self.plan(inputs[0], argmax, counts_planes)
         if counts_planes and (self.op.storage_order or self.slab < self.rows):
             raise Decline("its indices count in row-major order, and to 2^31")
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return _for_any_window(_MAX, inputs[0].dtype)
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         yield self.max_pool(rows, inputs[0], *base.padded(outputs, 2))
@@ -85,11 +97,14 @@ class MaxPool(_Windowed):
 
 @cuda_kernel("AvgPool", "AveragePool")
 class AveragePool(_Windowed):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
         is_padded = any(window.before or window.after for window in self.op.windows(inputs[0].shape[2:]))
         if is_padded and getattr(self.op, "count_include_pad", False):
             raise Decline("it does not count the padding")
         self.plan(inputs[0])
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return _for_any_window(_AVERAGE, inputs[0].dtype)
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [x], [y], count = inputs, outputs, rows * self.windows
@@ -98,8 +113,11 @@ class AveragePool(_Windowed):
 
 @cuda_kernel("AvgPoolGrad")
 class AveragePoolGrad(_Windowed):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
         self.plan(inputs[0])
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return _for_any_width(_AVERAGE_GRAD, outputs[0].dtype)
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [_, _, dy], [dx], count = inputs, outputs, rows * self.cells // self.packing
@@ -108,9 +126,12 @@ class AveragePoolGrad(_Windowed):
 
 @cuda_kernel("MaxPoolGrad")
 class MaxPoolGrad(_Windowed):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
+    def resize(self, inputs: Infos, outputs: Infos) -> list[TensorType]:
         self.plan(inputs[0])
         return [TensorType(INT32, (self.slab, self.windows))]
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [*_for_any_window(_MAX, inputs[0].dtype), *_for_any_width(_MAX_GRAD, outputs[0].dtype)]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [x, _, dy], [argmax], [dx] = inputs, workspace, outputs
@@ -120,9 +141,13 @@ class MaxPoolGrad(_Windowed):
 
 @cuda_kernel("MaxPoolGradWithArgmaxV2")
 class MaxPoolGradWithArgmax(_Windowed):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
+    def resize(self, inputs: Infos, outputs: Infos) -> list[TensorType]:
         self.plan(inputs[0], inputs[2])
         return [TensorType(np.dtype(np.uint32), (self.slab,))]
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        dtype = base.unsigned(outputs[0].dtype) if outputs[0].dtype in SIGNED else outputs[0].dtype
+        return [*_for_any_width(_MAX_GRAD, dtype), _REDO[dtype, _TILE]]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [_, dy, argmax], [strays], [dx] = inputs, workspace, outputs
@@ -136,11 +161,14 @@ class MaxPoolGradWithArgmax(_Windowed):
 
 @cuda_kernel("GlobalPoolGrad")
 class GlobalPoolGrad(SlabKernel):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
         spatial = inputs[0].shape[2:]
         self.cells, self.divisor = math.prod(spatial), float(self.op.divisor(spatial))
         self.set_rows(inputs[1].size, self.cells)
         self.by_cells = base.struct(*base.divisor(self.cells))
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [_GLOBAL_GRAD[outputs[0].dtype]]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         [_, dy, winners], [dx] = inputs, outputs

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from opgraph.backends.array.argmax import split_at_axis
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, ceil_div, cuda_kernel
-from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, ceil_div, cuda_kernel
+from opgraph.backends.gpu.launcher import Instance
+from opgraph.backends.kernel import Decline
 from opgraph.dtypes import FLOATS, INT64, NUMBERS, DType
 from opgraph.ir import TensorType
 
@@ -22,7 +23,7 @@ _STATE_WORDS = 2  # int64s that hold the largest partial result
 
 
 class _Reduction(SlabKernel):
-    """Takes the extreme or the mean along the middle axis of (outer, length, inner)."""
+    """The base of the kernels that find the extreme or the mean along the middle axis of (outer, length, inner)."""
 
     least = False
     last_nan_wins = False
@@ -55,6 +56,9 @@ class _Reduction(SlabKernel):
     def values_and_indices(self, outputs: Arrays) -> Arrays:
         return base.padded(outputs, 2)
 
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [_ROWS[inputs[0].dtype, self.averages], _MERGE[inputs[0].dtype, self.averages]]
+
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         results, (partials,) = self.values_and_indices(outputs), base.padded(workspace, 1)
         count = rows * self.parts * self.inner // self.packing
@@ -72,14 +76,18 @@ class _Reduction(SlabKernel):
 
 @cuda_kernel("ArgMaxWithValue", "ArgMinWithValue", "ArgMax", "ArgMin")
 class Search(_Reduction):
-    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    def init(self, inputs: Infos, outputs: Infos) -> None:
         if getattr(self.op, "select_last_index", False):
             raise Decline("it gives the first of equals, not the last")
         self.least = not self.op.largest
         self.wide_indices = outputs[0].dtype == INT64
 
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
+    def resize(self, inputs: Infos, outputs: Infos) -> list[TensorType]:
         return self.plan(inputs[0].dtype, *split_at_axis(inputs[0].shape, self.op.axis))
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        columns = [_COLUMNS[arguments] for arguments in base.both_packings([inputs[0].dtype])]
+        return [*super().instances(inputs, outputs), *columns]
 
     def values_and_indices(self, outputs: Arrays) -> Arrays:
         return base.padded(outputs, 2)[::-1]
@@ -90,9 +98,11 @@ class GlobalPool(_Reduction):
     last_nan_wins = True
     wide_indices = False
 
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
-        spatial = inputs[0].shape[2:]
+    def init(self, inputs: Infos, outputs: Infos) -> None:
         self.averages = hasattr(self.op, "divisor") and getattr(self.op, "mode", None) != "max"
+
+    def resize(self, inputs: Infos, outputs: Infos) -> list[TensorType]:
+        spatial = inputs[0].shape[2:]
         if self.averages:
             self.divisor = float(self.op.divisor(spatial))
         return self.plan(inputs[0].dtype, outputs[0].size, math.prod(spatial), 1)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from opgraph.backends.device import Array, Stream
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, cuda_kernel
-from opgraph.backends.gpu.launcher import MAX_THREADS
-from opgraph.backends.kernel import Decline, PendingOutput, TensorInfo
+from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, cuda_kernel
+from opgraph.backends.gpu.launcher import MAX_THREADS, Instance
+from opgraph.backends.kernel import Decline, PendingOutput
 from opgraph.dtypes import FLOATS, INT64, UNSIGNED
 from opgraph.ir import TensorType
 
@@ -29,7 +29,9 @@ def _tiles(size: int) -> int:
 
 
 class _Distinct(SlabKernel):
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
+    """The base of the kernels that find each row's distinct values, with a hash table."""
+
+    def resize(self, inputs: Infos, outputs: Infos) -> list[TensorType]:
         x = inputs[0]
         if not x.size:
             raise Decline("x is empty")
@@ -41,8 +43,16 @@ class _Distinct(SlabKernel):
         arrays = [("uint32", 2 * size), ("uint32", size), ("uint16", size + 1), ("uint32", _tiles(size) + 1)]
         return [TensorType(np.dtype(dtype), (count,)) for dtype, count in arrays]
 
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        bits = base.unsigned(inputs[0].dtype)
+        return [_FIND_SLOTS[bits], _RANK[()], _SUM_TILES[()], _WRITE[bits, _TILE]]
+
+    def warm_up(self, inputs: Infos, outputs: Infos) -> None:
+        super().warm_up(inputs, outputs)
+        self.device.empty((1,), np.dtype(np.uint32)).fill(_VACANT)  # CuPy compiles this too
+
     def count(self, x: Array, workspace: Arrays) -> Iterator[Launch]:
-        """Leaves the number of distinct values after the last tile's entry in the last workspace array."""
+        """Yield the launches that number the distinct values. Their count ends up at `workspace[-1][-1]`."""
         (table, slots, ranks, tile_counts), tiles = workspace, _tiles(x.size)
         yield functools.partial(table.fill, _VACANT)
         yield _FIND_SLOTS[self.bits].bind(
