@@ -119,6 +119,12 @@ def test_search_in_every_dtype(check, dtype):
         check(op(axis=1), noise(shape, dtype))
 
 
+@pytest.mark.parametrize("shape", [(9, 83), (2, 40, 16), (5, 7, 3), (2, 3001, 3)])
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_search_with_int32_indices(check, shape, dtype):
+    check(ops.ArgMaxWithValue(axis=1, index_type="int32"), noise(shape, dtype))
+
+
 @pytest.mark.parametrize("length", [5, 37, 1031])
 def test_search_finds_the_winner_at_any_place_of_a_misaligned_row(check, length):
     places = np.unique(np.r_[:12, -12:0] % length)

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(max_team) reduce_rows(const T* __restrict__ x,
 
 // A thread takes N neighbouring columns. Parts interleave, so that loads coalesce however few the columns are.
 template <class T, int N>
-__global__ void extremes_of_columns(const T* __restrict__ x, T* values, i64* indices, void* partials, u32 count,
+__global__ void extremes_of_columns(const T* __restrict__ x, T* values, void* indices, void* partials, u32 count,
                                     Reduction r) {
     const u32 inner = r.columns.value * N, parts = r.parts.value;
     for_each_item(count, [&](u32 item) {
@@ -99,7 +99,9 @@ __global__ void extremes_of_columns(const T* __restrict__ x, T* values, i64* ind
             return;
         }
         if (values) store(values + at, make_pack<T, N>([&](int k) { return best[k].result(r, 1); }));
-        store(indices + at, make_pack<i64, N>([&](int k) { return best[k].index; }));
+        auto index = [&](int k) { return best[k].index; };
+        if (r.wide_indices) store(static_cast<i64*>(indices) + at, make_pack<i64, N>(index));
+        else store(static_cast<i32*>(indices) + at, make_pack<i32, N>(index));
     });
 }
 
