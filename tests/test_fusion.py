@@ -11,11 +11,14 @@ from opgraph import ops
 from opgraph.backends.broadcasting import collapsed_axes
 from opgraph.backends.choice import Settings
 from opgraph.backends.cpu.native import library
+from opgraph.backends.expressions import EXPRESSIONS, code_of
 from opgraph.backends.gpu import cap_grid
 from opgraph.backends.gpu.kernels.fused import generate
 from opgraph.executor import Executable
-from opgraph.ops.fused import _FORMULAS
+from opgraph.ops import tuned
 from opgraph.passes.fuse import MAX_INPUTS, MAX_LINKS, fuse_elementwise
+from opgraph.passes.rewriting import Rewriter
+from opgraph.passes.target import DeviceTarget
 
 # At 100, exp(-x) is subnormal: kernels may give 0 or not, and times infinity that is NaN or not.
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 200.0, -200.0, 1e30, -1e30], "float32")
@@ -32,17 +35,20 @@ CASES = [
     lambda x, y: ops.LeakyRelu(alpha=0.1)(x),
     lambda x, y: ops.Swish(alpha=1.7)(x),
     lambda x, y: ops.SwiGLU()(x, y),
+    *[lambda x, y, op=op: op(x) for (_, spelled_out), op in tuned.GATED.items() if spelled_out],
 ]
 emulated = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
 TARGETS = [("cpu", "array"), ("cpu", "numba"), pytest.param("gpu-emulated", "cuda", marks=emulated)]
 
 
-def fused(g, may_touch=lambda node: True):
-    return fuse_elementwise(g.draft.program(), may_touch)
+def fused(g, **settings):
+    graph = Rewriter(g.draft.program(), DeviceTarget(Settings(**settings)))
+    fuse_elementwise(graph)
+    return graph.program()
 
 
-def chains(g, may_touch=lambda node: True):
-    return [[link.op.op_name for link in node.op.links] for node in fused(g, may_touch).nodes if node.stands_for]
+def chains(g, **settings):
+    return [[link.op.op_name for link in node.op.links] for node in fused(g, **settings).nodes if node.stands_for]
 
 
 def forced(g, device, kernel):
@@ -75,13 +81,13 @@ def broadcast_chain(shapes):
 
 
 def test_the_cases_cover_the_table():
-    assert {fused(one_op(case)).nodes[0].op.links[0].formula for case in CASES} == set(_FORMULAS.values())
+    assert {fused(one_op(case)).nodes[0].op.links[0].form for case in CASES} == EXPRESSIONS.keys() - {"clip"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("device", "kernel"), TARGETS)
 @pytest.mark.parametrize("case", CASES)
-def test_every_formula_agrees_with_its_plain_kernel(case, device, kernel):
+def test_every_expression_agrees_with_its_plain_kernel(case, device, kernel):
     g, rng = one_op(case), np.random.default_rng(0)
     pairs = [grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL)]
     x, y = (np.concatenate([special, sample(rng, 300)]) for special in pairs)
@@ -143,13 +149,13 @@ def test_what_others_read_is_kept_and_what_is_broadcast_is_computed_small():
     shared = ops.Tanh()(shown)
     g.output(shown=shown, a=ops.Sin()(shared), b=ops.Abs()(shared * x))
     assert chains(g) == [["Neg", "Exp"], ["Add", "Relu"], ["Tanh"], ["Mul", "Abs"]]
-    assert chains(g, lambda node: node.op.op_name != "Mul")[-1] == ["Abs"]
+    assert chains(g, kernels={"Mul": "array"})[-1] == ["Abs"]
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [("float32", (8, 8)), ("float64", ("N",)), ("float32", (-2,))])
-def test_leaves_tiny_tensors_other_dtypes_and_unknown_ranks(dtype, shape):
+@pytest.mark.parametrize(("dtype", "shape"), [("float32", (8, 8)), ("int32", ("N",)), ("float32", (-2,))])
+def test_leaves_tiny_tensors_integers_and_unknown_ranks(dtype, shape):
     g = og.Graph()
-    g.output(y=ops.Exp()(ops.Neg()(g.input("x", dtype, shape))))
+    g.output(y=ops.Abs()(ops.Neg()(g.input("x", dtype, shape))))
     assert chains(g) == []
 
 
@@ -200,6 +206,6 @@ def test_the_generated_cuda_compiles_without_spills():
     for k in range(MAX_INPUTS - 1):
         x = ops.Gelu()(x * g.input(f"factor {k}", "float32", ("N",)))
     g.output(y=x)
-    for graph in (g, *map(one_op, CASES[4:8]), one_op(CASES[-1]), broadcast_chain([("N",)] * 3)):
+    for graph in (g, *map(one_op, CASES[4:8]), one_op(CASES[-5]), one_op(CASES[-4]), broadcast_chain([("N",)] * 3)):
         [node] = fused(graph).nodes
-        assert [report.stack_bytes for report in generate(node.op.code).check()] == [0] * 4
+        assert [report.stack_bytes for report in generate(code_of(node.op)[0]).check()] == [0] * 4

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from checked_passes import lower_and_check
 
 import opgraph as og
 from opgraph import ops
 from opgraph.backends.choice import Settings
-from opgraph.passes.pipeline import lower
 
 MODELS = sorted((Path(__file__).parent / "data/models").glob("*.onnx"))
 FIRST = (0, 3, 1, 2)
@@ -58,7 +58,7 @@ class Net(og.Graph):
         return ops.Reshape(allowzero=True)(y, ops.Shape()(x))
 
     def lowered(self, **settings):
-        return lower(self.draft.program(), Settings(**settings))
+        return lower_and_check(self.draft.program(), Settings(**settings))
 
     def op_names(self, **settings):
         """Of the nodes that are launched, with elementwise chains taken apart again."""
@@ -70,6 +70,7 @@ class Net(og.Graph):
 
 
 def assert_runs_agree(graph, *all_feeds):
+    lower_and_check(graph.draft.program(), Settings())
     plain, tuned = og.compile(graph, tuned=False), og.compile(graph)
     for feeds in all_feeds:
         expected, actual = plain.run(feeds), tuned.run(feeds)
@@ -89,14 +90,14 @@ def gelu_tanh(x, cubic=0.044715):
 
 
 SPELLINGS = [
-    ("Gelu", lambda x: x * (ops.Erf()(x / 1.4142135) + 1.0) * 0.5),
-    ("Gelu", lambda x: x * (0.5 * (1.0 + ops.Erf()(0.70710678 * x)))),
-    ("Gelu", lambda x: x / 2.0 + ops.Erf()(x / 1.4142135) * (x * 0.5)),
-    ("Gelu", gelu_tanh),
-    ("Gelu", lambda x: x * 0.5 * (ops.Tanh()(x * 0.7978845608 * (1.0 + 0.044715 * x * x)) + 1.0)),
-    ("Swish", lambda x: ops.Sigmoid()(x) * x),
-    ("HardSwish", lambda x: x * ops.HardSigmoid(alpha=1 / 6)(x)),
-    ("HardSwish", lambda x: x * ops.Clip()(x + 3.0, 0.0, 6.0) / 6.0),
+    ("_Gelu", lambda x: x * (ops.Erf()(x / 1.4142135) + 1.0) * 0.5),
+    ("_Gelu", lambda x: x * (0.5 * (1.0 + ops.Erf()(0.70710678 * x)))),
+    ("_Gelu", lambda x: x / 2.0 + ops.Erf()(x / 1.4142135) * (x * 0.5)),
+    ("_Gelu", gelu_tanh),
+    ("_Gelu", lambda x: x * 0.5 * (ops.Tanh()(x * 0.7978845608 * (1.0 + 0.044715 * x * x)) + 1.0)),
+    ("_Swish", lambda x: ops.Sigmoid()(x) * x),
+    ("_HardSwish", lambda x: x * ops.HardSigmoid(alpha=1 / 6)(x)),
+    ("_HardSwish", lambda x: x * ops.Clip()(x + 3.0, 0.0, 6.0) / 6.0),
 ]
 NEAR_MISSES = [
     lambda x: x * (ops.Erf()(x / 1.42) + 1.0) * 0.5,
@@ -136,7 +137,7 @@ def test_constants_are_folded_while_they_stay_small():
 
 def test_a_constant_that_fails_is_left_for_the_run():
     g = Net()
-    g.output(y=g.constant(np.ones(5000, int)) / g.constant(np.arange(5000)))
+    g.output(y=g.apply("Div", np.ones(5000, int), np.arange(5000)))
     executable = og.compile(g)
     with pytest.raises(og.OpGraphError, match="Div"):
         executable.run({})
@@ -307,7 +308,7 @@ def test_a_tiny_conv_keeps_its_layout_but_takes_the_batch_norm():
 def test_a_transpose_of_unit_axes_is_a_view():
     g, x = net("N", 1, 1, "C")
     g.output(y=ops.Transpose(perm=FIRST)(x))
-    assert g.op_names() == ["Squeeze", "Unsqueeze"]
+    assert g.op_names() == ["Reshape"]
     g.check(x=(2, 1, 1, 3))
     g, x = net("N", 1, 1, 3)
     g.output(y=ops.Flatten()(ops.Transpose(perm=FIRST)(x)))
@@ -318,13 +319,13 @@ def test_a_transpose_of_unit_axes_is_a_view():
 def test_the_kernels_that_a_user_chose_or_wrote_still_run():
     g, x = net("N", 8)
     g.output(y=ops.Relu()(x @ g.weights(8, 8)), z=x * ops.Sigmoid()(x))
-    assert g.op_names(kernels={"MatMul": "array", "Swish": "array"}) == ["MatMul", "Relu", "Sigmoid", "Mul"]
+    assert g.op_names(kernels={"MatMul": "array", "Sigmoid": "array"}) == ["MatMul", "Relu", "Sigmoid", "Mul"]
 
     @og.register_kernel("Relu")
     def leaky(xp, op, x):
         return xp.maximum(x, x / 2)
 
-    assert g.op_names() == ["_Linear", "Relu", "Swish"]
+    assert g.op_names() == ["_Linear", "Relu", "_Swish"]
     assert og.compile(g).run({"x": g.array(4, 8)})["y"].min() < 0
 
 
@@ -367,6 +368,13 @@ def test_a_deep_graph_needs_no_recursion():
         x = ops.Identity()(x) + x
     g.output(y=ops.Shape()(x))
     assert g.lowered().nodes == ()
+
+
+def test_a_refusal_counts_every_missing_operator():
+    g = og.load("""<ir_version: 10, opset_import: ["": 21, "my": 1]> g (float[N] x) => (float[] y) {
+        a = my.A(x)  b = my.B(a)  c = my.B(b)  d = Relu(c)  unread = my.C(x)  y = Add(d, x) }""")
+    with pytest.raises(og.UnsupportedError, match=r"my::A .*\n  All that cannot run: my::B \(2\), my::A \(1\)$"):
+        og.compile(g)
 
 
 def test_internal_operators_are_not_listed():

@@ -9,12 +9,12 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
+from opgraph.builder.no_ops import passed_through
 from opgraph.infer import Primitive
 from opgraph.infer.attributes import identity_of
 from opgraph.ir import Node, Tensor
 from opgraph.ir.elements import MAX_ELEMENTS
-
-_IDLE_IF_SAME_TYPE = frozenset({"Cast", "Expand", "Identity", "Reshape"})
+from opgraph.ir.types import same_shape
 
 
 class Twins:
@@ -26,11 +26,11 @@ class Twins:
 
     def remember(self, node: Node, count: int | None) -> None:
         """`count` is the number of outputs that was asked for."""
-        op, source = node.op, node.inputs[0] if node.inputs else None
-        # A formula or a subgraph may hide a random operator.
+        op = node.op
+        # An expansion or a subgraph may hide a random operator.
         if node.unknowns and op.foldable and node.body is None and not op.infers_tensors:
             self._owners.setdefault(op.op_name, {}).setdefault(self._key(op, node.inputs, count), node)
-        elif op.op_name in _IDLE_IF_SAME_TYPE and source and source.type.shape and source.type == node.outputs[0].type:
+        elif source := passed_through(node, lambda x: x and x.data, same_shape):
             self._originals[node.outputs[0]] = self._originals.get(source, source)
 
     def repeat(

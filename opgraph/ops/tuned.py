@@ -1,4 +1,4 @@
-"""Internal operators: what the passes turn runs of nodes into, for the tuned CPU kernels. All are float32.
+"""Internal operators: what the passes turn runs of nodes into.
 
 The passes make one only where the formulas prove the simple case that its docstring gives. A run that breaks an
 assumption may bring other shapes, so the rules and the array kernels broadcast as the replaced nodes did; a tuned
@@ -11,15 +11,48 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from opgraph.dtypes import FLOAT32
+from opgraph.dtypes import FLOATS
 from opgraph.infer import Context, Operand, Primitive, register_op
-from opgraph.infer.rules import match, match_axes, require_rank, require_shape
+from opgraph.infer.rules import match, match_axes, require_broadcasts_to, require_rank, require_shape
 from opgraph.ir import Shape, Tensor, TensorType
+from opgraph.ops.activations import Gelu, HardSwish, Swish
 from opgraph.ops.convolution import Convolution
 from opgraph.ops.global_pooling import GlobalAveragePool
 from opgraph.ops.pooling import MaxPoolND
 
 Activation = Literal["none", "clip", "gelu", "gelu_tanh", "silu", "hardswish"]
+
+
+class SpelledOut(Primitive):
+    """An activation that the graph wrote as x times a gate. So -inf gives NaN, where the operator itself gives 0."""
+
+
+@register_op("_Gelu")
+class SpelledGelu(Gelu, SpelledOut):
+    pass
+
+
+@register_op("_Swish")
+class SpelledSwish(Swish, SpelledOut):
+    pass
+
+
+@register_op("_HardSwish")
+class SpelledHardSwish(HardSwish, SpelledOut):
+    pass
+
+
+# The operator for each `activation` and `spelled_out` of an epilogue.
+GATED: dict[tuple[str, bool], Primitive] = {
+    ("gelu", False): Gelu(),
+    ("gelu", True): SpelledGelu(),
+    ("gelu_tanh", False): Gelu(approximate="tanh"),
+    ("gelu_tanh", True): SpelledGelu(approximate="tanh"),
+    ("silu", False): Swish(),
+    ("silu", True): SpelledSwish(),
+    ("hardswish", False): HardSwish(),
+    ("hardswish", True): SpelledHardSwish(),
+}
 
 
 def to_channels_last(rank: int) -> tuple[int, ...]:
@@ -48,14 +81,15 @@ def _channels_last(shape: Shape) -> Shape:
 class Epilogue(Primitive):
     """Ends in activation(product + bias + residual), where the residual has the product's shape.
 
-    "clip" is min(max(y, low), high). Every activation keeps NaN.
+    "clip" is min(max(y, low), high). Every activation keeps NaN. For `spelled_out`, see `SpelledOut`.
     """
 
     activation: Activation = "none"
+    spelled_out: bool = False
     low: float = -math.inf
     high: float = math.inf
 
-    dtypes = {"x": (FLOAT32,), "w": "x", "bias": "x", "residual": "x"}
+    dtypes = {"x": FLOATS, "w": "x", "bias": "x", "residual": "x"}
 
 
 @register_op("_Linear")
@@ -93,7 +127,7 @@ class ChannelsLastConv(Convolution, Epilogue):
 class ChannelsLastMaxPool(MaxPoolND):
     """MaxPoolND on (N, *spatial, C), with one output."""
 
-    dtypes = {"x": (FLOAT32,)}
+    dtypes = {"x": FLOATS}
     optional_outputs = 0
 
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:  # type: ignore[override]
@@ -107,7 +141,7 @@ class ChannelsLastMaxPool(MaxPoolND):
 class ChannelsLastGlobalAveragePool(GlobalAveragePool):
     """GlobalAveragePool from (N, *spatial, C) to (N, 1, ..., C)."""
 
-    dtypes = {"x": (FLOAT32,)}
+    dtypes = {"x": FLOATS}
 
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         require_rank(ctx, x, 3, 4)
@@ -121,21 +155,24 @@ class ScaledAttention(Primitive):
     Q, K and V are q, k and v transposed by their permutations, to [B, H, S, D], [B, H, D, T] and [B, H, T, E].
     The mask broadcasts to [B, H, S, T]. With `nan_to_zero`, a row of the Softmax that is NaN (all its scores are
     -inf, or one is NaN or inf) counts as zeros: PyTorch exports its attention with that guard.
+    With `share`, that many heads of Q in a row use each head of K and V.
     """
 
     scale: float = 1.0
     nan_to_zero: bool = False
+    share: int = 1
     q_perm: Sequence[int] = (0, 1, 2, 3)
     k_perm: Sequence[int] = (0, 1, 2, 3)
     v_perm: Sequence[int] = (0, 1, 2, 3)
     out_perm: Sequence[int] = (0, 1, 2, 3)
 
-    dtypes = {"q": (FLOAT32,), "k": "q", "v": "q", "mask": "q"}
+    dtypes = {"q": FLOATS, "k": "q", "v": "q", "mask": "q"}
 
     def infer_shape(self, ctx: Context, q: Operand, k: Operand, v: Operand, mask: Operand | None = None) -> Shape:
         for x in (q, k, v):
             require_rank(ctx, x, 4)
         query, key, value = map(_permuted, (q.shape, k.shape, v.shape), (self.q_perm, self.k_perm, self.v_perm))
+        key, value = ((batch, heads * self.share, *rest) for batch, heads, *rest in (key, value))
         match(ctx, query[3], key[2], f"q has heads of size {query[3]} and k of {key[2]}; they must match")
         scores = (*ctx.broadcast(query[:2], key[:2]), query[2], key[3])
         if mask is not None:
@@ -143,3 +180,25 @@ class ScaledAttention(Primitive):
             scores = ctx.broadcast(scores, mask)
         match(ctx, scores[3], value[2], f"there are {scores[3]} keys and {value[2]} values; they must match")
         return _permuted((*ctx.broadcast(scores[:2], value[:2]), scores[2], value[3]), self.out_perm)
+
+
+@register_op("_Rotary")
+class Rotary(Primitive):
+    """X * cos + Concat(-high, low) * sin, for the halves of the last axis of X = Transpose(x, perm).
+
+    `perm` leaves the last axis in place. cos and sin are as wide as X, and broadcast to it along the other axes.
+    """
+
+    perm: Sequence[int] = (0, 1, 2, 3)
+
+    dtypes = {"x": FLOATS, "cos": "x", "sin": "x"}
+
+    def infer_shape(self, ctx: Context, x: Operand, cos: Operand, sin: Operand) -> Shape:
+        require_rank(ctx, x, 4)
+        shape = _permuted(x.shape, self.perm)
+        ctx.require(self.perm[3] == 3, "perm must leave the last axis in place")
+        ctx.require(shape[3] % 2 == 0, "the last size of x must be even")
+        for table in (cos, sin):
+            require_broadcasts_to(ctx, table, shape)
+            match_axes(ctx, x, -1, table, -1)
+        return shape

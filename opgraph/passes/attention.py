@@ -1,106 +1,146 @@
-"""Recognises Softmax(Q @ K) @ V, with its scales, its mask and the Transposes around it."""
+"""Recognises Softmax(Q @ K) @ V with its scales and mask, and the rotary embedding before it.
+
+The two products become `_Attention`, which then takes in the factors, Transposes and repeated heads around it.
+"""
 
 from __future__ import annotations
 
-import attrs
+from typing import Any
 
-from opgraph import ops
-from opgraph.dtypes import FLOAT32
-from opgraph.ir import Node, Program, Tensor
-from opgraph.ops.tuned import ScaledAttention
-from opgraph.passes.rewriting import (
-    Answer,
-    MayTouch,
-    Rewriter,
-    either_way,
-    inputs_of,
-    new_node,
-    permutation,
-    permuted,
-    rank_of,
-    rewrite,
-    shape_of,
-)
+from opgraph import dims, ops
+from opgraph.builder import Value
+from opgraph.ops.tuned import Rotary, ScaledAttention
+from opgraph.passes.moves import permutation, permuted
+from opgraph.passes.patterns import NUMBER, Matched, either
+from opgraph.passes.rewriting import Rewriter, Rule, rule
 
 _RANK = 4
-_MOST_STEPS = 4
 _SCALE_RANGE = 1e6  # a larger factor, applied at another moment, could overflow where the graph as written does not
 
 
-@attrs.frozen
-class _Source:
-    """Stands for scale * Transpose(tensor, perm)."""
-
-    tensor: Tensor
-    scale: float = 1.0
-    perm: tuple[int, ...] = tuple(range(_RANK))
+def recognise_attention(graph: Rewriter) -> None:
+    graph.apply(_attention, *_OPERANDS, _shared_heads, _transposed_result, _rotary, _transposed_rotary)
 
 
-def recognise_attention(program: Program, may_touch: MayTouch) -> Program:
-    return rewrite(program, may_touch, _recognise)
+def _scale(*factors: tuple[float | None, float | None]) -> float | None:
+    """The product of some factors over their divisors, where None counts as 1. None if one is extreme."""
+    scale = 1.0
+    for pair in factors:
+        factor, divisor = (1.0 if number is None else number for number in pair)
+        if not all(1 / _SCALE_RANGE < abs(number) < _SCALE_RANGE for number in (factor, divisor)):
+            return None
+        scale *= factor / divisor
+    return scale if 1 / _SCALE_RANGE < abs(scale) < _SCALE_RANGE else None
 
 
-def _recognise(graph: Rewriter, node: Node) -> Answer:
-    y = node.outputs[0]
-    if type(node.op) is ops.Transpose and (attention := graph.producer(node.inputs[0], ScaledAttention, readers=1)):
-        op = attrs.evolve(attention.op, out_perm=permuted(attention.op.out_perm, permutation(node)))
-        return [new_node(attention, op, attention.inputs, y)]
-    if type(node.op) is not ops.MatMul or y.type.dtype != FLOAT32:
+def _spelled_attention(
+    q: Value, k: Value, v: Value, mask: Value,
+    a: Any = NUMBER, b: Any = NUMBER, c: Any = NUMBER, d: Any = NUMBER,
+    product: Any = ops.MatMul, softmax: Any = ops.Softmax, guard: Any = ops.Where,
+) -> Any:  # fmt: skip
+    scores = product(q, k)
+    for factor, divisor in ((a, b), (c, d)):
+        scores = either(scores, scores * factor, scores / divisor)
+    weights = softmax(either(scores, scores + mask))
+    return ops.MatMul()(either(weights, guard(ops.IsNaN()(weights), 0.0, weights)), v)
+
+
+@rule(_spelled_attention)
+def _attention(
+    graph: Rewriter, q: Value, k: Value, v: Value, mask: Value | None,
+    a: float | None, b: float | None, c: float | None, d: float | None,
+    product: Matched, softmax: Matched, guard: Matched | None,
+) -> Any:  # fmt: skip
+    same_heads = all(len(x.shape) == _RANK and graph.same_shape(x.shape[:2], v.shape[:2]) for x in (q, k, v))
+    if not same_heads or softmax.op.axis not in (-1, _RANK - 1) or (scale := _scale((a, b), (c, d))) is None:
         return None
-    weights, values = inputs_of(node)
-    guarded = _guarded_softmax(graph, weights)
-    softmax = guarded or graph.producer(weights, ops.Softmax, readers=1)
-    if softmax is None or softmax.op.axis not in (-1, _RANK - 1):
+    if not graph.same_shape(softmax.output.shape, product.output.shape):  # the mask must not widen the scores
         return None
-    (logits,) = inputs_of(softmax)
-    masking = graph.producer(logits, ops.Add, readers=1)
-    for scores, mask in either_way(masking) if masking else [(logits, None)]:
-        scaled = _trace(graph, scores, ops.Mul, ops.Div, readers=1)
-        product = graph.producer(scaled.tensor, ops.MatMul, readers=1)
-        if product is None or not _needs_no_broadcast(graph, product, logits, values):
-            continue
-        q, k = (_trace(graph, x, ops.Mul, ops.Div, ops.Transpose) for x in inputs_of(product))
-        v = _trace(graph, values, ops.Transpose)
-        scale = scaled.scale * q.scale * k.scale
-        op = ScaledAttention(scale=scale, nan_to_zero=bool(guarded), q_perm=q.perm, k_perm=k.perm, v_perm=v.perm)
-        return [new_node(softmax, op, [q.tensor, k.tensor, v.tensor, mask], y)]
-    return None
+    return ScaledAttention(scale=scale, nan_to_zero=guard is not None)(q, k, v, mask)
 
 
-def _guarded_softmax(graph: Rewriter, weights: Tensor) -> Node | None:
-    """The Softmax in Where(IsNaN(p), 0, p)."""
-    where = graph.producer(weights, ops.Where, readers=1)
-    if where is None:
+def _operand(index: int, attribute: str) -> Rule:
+    """The rule that takes a Transpose off q, k or v, or a factor off q or k."""
+
+    def pattern(
+        x: Value, a: Any = NUMBER, b: Any = NUMBER, swap: Any = ops.Transpose, op: Any = ScaledAttention
+    ) -> Any:
+        return op(*[...] * index, swap(x) if attribute == "v_perm" else either(swap(x), x * a, x / b), ...)
+
+    def replacement(x: Value, a: float | None, b: float | None, swap: Matched | None, op: Matched) -> Any:
+        inputs = [*op.inputs[:index], x, *op.inputs[index + 1 :]]
+        if swap:
+            return op(*inputs, **{attribute: permuted(permutation(swap), getattr(op.op, attribute))})
+        scale = _scale((op.op.scale, None), (a, b))
+        return None if scale is None else op(*inputs, scale=scale)
+
+    return rule(pattern, shared=True)(replacement)
+
+
+_OPERANDS = [_operand(index, f"{name}_perm") for index, name in enumerate("qkv")]
+
+
+@rule(lambda op=ScaledAttention, swap=ops.Transpose: swap(op(...)))
+def _transposed_result(op: Matched, swap: Matched) -> Any:
+    return op(*op.inputs, out_perm=permuted(op.op.out_perm, permutation(swap)))
+
+
+def _repeated(x: Value, split: Any = ops.Unsqueeze, expand: Any = ops.Expand, join: Any = ops.Reshape) -> Any:
+    return join(expand(split(x, ...), ...), ...)
+
+
+def _without_repeats(graph: Rewriter, repeated: Value) -> tuple[Any, int]:
+    """x and n, for a value of [batch, heads, ...] that has each head of x n times in a row."""
+    found = graph.find(_repeated, repeated)
+    if found and len(found["x"].shape) == _RANK and len(expanded := found["expand"].output.shape) == _RANK + 1:
+        (batch, heads, *rest), n = found["x"].shape, expanded[2]
+        wanted = (batch, heads, 1, *rest, batch, heads, n, *rest, batch, heads * n, *rest)
+        if isinstance(n, int) and graph.same_shape((*found["split"].output.shape, *expanded, *repeated.shape), wanted):
+            return found["x"], n
+    return repeated, 1
+
+
+@rule(lambda q, k, v, op=(ScaledAttention, ops.Attention): op(q, k, v, ...))
+def _shared_heads(graph: Rewriter, q: Value, k: Value, v: Value, op: Matched) -> Any:
+    """Exporters repeat the keys and values for each head of q that shares them."""
+    (keys, n), (values, m), rest = _without_repeats(graph, k), _without_repeats(graph, v), op.inputs[3:]
+    if not graph.is_exact or n != m or n < 2:
         return None
-    condition, zero, p = inputs_of(where)
-    test = graph.producer(condition, ops.IsNaN, readers=1)
-    fits = test and test.inputs[0] is p and graph.scalar(zero) == 0 and rank_of(zero) <= _RANK
-    return graph.producer(p, ops.Softmax, readers=2) if fits else None
+    if type(op.op) is ops.Attention:
+        return op(q, keys, values, *rest, kv_num_heads=None) if rest[1] is None else None  # no past keys
+    heads_stay = op.op.k_perm[:2] == op.op.v_perm[:2] == (0, 1)
+    return op(q, keys, values, *rest, share=op.op.share * n) if heads_stay else None
 
 
-def _needs_no_broadcast(graph: Rewriter, product: Node, logits: Tensor, values: Tensor) -> bool:
-    operands = [*inputs_of(product), values]
-    return (
-        all(rank_of(x) == _RANK and graph.same_shape(shape_of(x)[:2], shape_of(values)[:2]) for x in operands)
-        and graph.same_shape(shape_of(logits), shape_of(product.outputs[0]))
-    )  # fmt: skip
+def _spelled_rotary(
+    x: Value, cos: Value, sin: Value, low: Any = ops.Slice, high: Any = ops.Slice, join: Any = ops.Concat
+) -> Any:
+    return x * cos + join(-high(x, ...), low(x, ...)) * sin
 
 
-def _trace(graph: Rewriter, tensor: Tensor, *kinds: type, readers: int | None = None) -> _Source:
-    """Look back through Transposes and constant factors."""
-    source = _Source(tensor)
-    for _ in range(_MOST_STEPS):
-        node = graph.producer(source.tensor, *kinds, readers=readers)
-        if node is None or rank_of(source.tensor) != _RANK:
-            break
-        if type(node.op) is ops.Transpose:
-            source = _Source(inputs_of(node)[0], source.scale, permuted(permutation(node), source.perm))
-            continue
-        x, factor = inputs_of(node)
-        if type(node.op) is ops.Mul and graph.scalar(factor) is None:
-            x, factor = factor, x
-        number = graph.scalar(factor)
-        if number is None or not 1 / _SCALE_RANGE < abs(number) < _SCALE_RANGE or rank_of(x) != _RANK:
-            break
-        source = _Source(x, source.scale * (number if type(node.op) is ops.Mul else 1 / number), source.perm)
-    return source
+def _columns(graph: Rewriter, cut: Matched, width: int) -> range | None:
+    """The columns that a Slice keeps, if it cuts the last axis alone."""
+    x, *operands = cut.inputs
+    start, end, axis, step = map(graph.number, operands)
+    if start is None or end is None or axis not in (-1, len(x.shape) - 1) or not (operands[3] is None or step == 1):
+        return None
+    return range(width)[int(start) : int(end)]
+
+
+@rule(_spelled_rotary)
+def _rotary(
+    graph: Rewriter, x: Value, cos: Value, sin: Value, low: Matched, high: Matched, join: Matched, y: Value
+) -> Any:
+    width = x.shape[-1]
+    if not graph.is_exact or len(x.shape) != _RANK or not isinstance(width, int) or join.op.axis not in (-1, _RANK - 1):
+        return None
+    halves = _columns(graph, low, width), _columns(graph, high, width)
+    if width % 2 or halves != (range(width // 2), range(width // 2, width)) or not graph.same_shape(x.shape, y.shape):
+        return None
+    return Rotary()(x, cos, sin) if all(t.shape and dims.same(t.shape[-1], width) for t in (cos, sin)) else None
+
+
+@rule(lambda x, cos, sin, swap=ops.Transpose, op=Rotary: op(swap(x), cos, sin), shared=True)
+def _transposed_rotary(x: Value, cos: Value, sin: Value, swap: Matched, op: Matched) -> Any:
+    perm = permuted(permutation(swap), op.op.perm)
+    return op(x, cos, sin, perm=perm) if perm[-1] == _RANK - 1 else None

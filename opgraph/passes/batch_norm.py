@@ -1,58 +1,61 @@
-"""BatchNormalization with constant statistics is a scale and a shift, which a Conv before it can take over."""
+"""Turns a BatchNormalization with constant statistics into a scale and a shift, which a Conv before it takes over.
+
+Half floats are widened for the arithmetic, as their kernels do, so that the new weights lose nothing to rounding.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 from opgraph import ops
-from opgraph.dtypes import FLOAT32, FLOAT64
-from opgraph.ir import Node, Program
-from opgraph.passes.rewriting import (
-    Answer,
-    MayTouch,
-    Rewriter,
-    inputs_of,
-    like,
-    new_constant,
-    new_node,
-    rank_of,
-    rewrite,
-    shape_of,
-)
+from opgraph.builder import Value
+from opgraph.dtypes import FLOAT64, DType, accumulator
+from opgraph.passes.patterns import CONSTANT, OPTIONAL, Matched
+from opgraph.passes.rewriting import Rewriter, rule, shaped
 
 
-def fold_batch_norm(program: Program, may_touch: MayTouch) -> Program:
-    return rewrite(program, may_touch, _fold)
+def fold_batch_norm(graph: Rewriter) -> None:
+    graph.apply(after_conv, _alone)
 
 
-def _fold(graph: Rewriter, node: Node) -> Answer:
-    if type(node.op) is not ops.BatchNormalization or node.op.training_mode:
-        return None
-    (x, *parameters), (y,) = inputs_of(node), node.outputs
+def _statistics(graph: Rewriter, norm: Matched) -> list[Any] | None:
+    """The mean, factor and shift in (x - mean)*factor + shift. None unless they are finite constants."""
+    x, *parameters = norm.inputs
     arrays = [data.astype(FLOAT64) for data in map(graph.constant, parameters) if data is not None]
-    if len(arrays) < len(parameters) or x.type.dtype != FLOAT32:
+    if norm.op.training_mode or len(arrays) < len(parameters):
         return None
     scale, shift, mean, variance = arrays
-    scale = scale / np.sqrt(variance + node.op.epsilon)
-    if not np.isfinite(np.array([scale, mean * scale], FLOAT32)).all():
-        return None
+    factor = scale / np.sqrt(variance + norm.op.epsilon)
+    return [mean, factor, shift] if np.isfinite(np.array([factor, mean * factor], accumulator(x.dtype))).all() else None
 
-    conv = graph.producer(x, ops.Conv, readers=1)
-    if conv and all(graph.constant(tensor) is not None for tensor in inputs_of(conv)[1:]):
-        w, bias = map(graph.constant, conv.inputs[1:])
-        assert w is not None
-        weights = new_constant(f"{conv.name} weights", w * scale.astype(FLOAT32).reshape(-1, *[1] * (w.ndim - 1)))
-        shift = shift + ((0 if bias is None else bias) - mean) * scale
-        return [
-            new_node(conv, conv.op, [conv.inputs[0], weights, new_constant(f"{conv.name} bias", shift, FLOAT32)], y)
-        ]
 
-    if not graph.is_exact:  # elementwise operators would broadcast where the number of channels is wrong
+def _cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else ops.Cast(to=dtype)(x)
+
+
+@rule(lambda x, w=CONSTANT, bias=OPTIONAL, conv=ops.Conv, norm=ops.BatchNormalization: norm(conv(x, w, bias), ...))
+def after_conv(graph: Rewriter, x: Value, w: Value, bias: Value | None, conv: Matched, norm: Matched) -> Value | None:
+    statistics, wide = _statistics(graph, norm), accumulator(x.dtype)
+    filters: Any = graph.constant(w)
+    offset: Any = 0 if bias is None else graph.constant(bias)
+    if statistics is None or offset is None:
         return None
-    # The mean goes first, as written: x*scale - mean*scale would cancel.
-    nodes = []
-    for op, operand in ((ops.Sub(), mean), (ops.Mul(), scale), (ops.Add(), shift)):
-        by_channel = new_constant(node.name, operand.reshape(operand.size, *[1] * (rank_of(y) - 2)), FLOAT32)
-        nodes.append(new_node(node, op, [x, by_channel], y if operand is shift else like(y, shape_of(y))))
-        (x,) = nodes[-1].outputs
-    return nodes
+    mean, factor, shift = statistics
+    filters = filters.astype(wide, copy=False) * factor.astype(wide).reshape(-1, *[1] * (filters.ndim - 1))
+    if np.abs(factor).max(initial=0) > 1 and not np.isfinite(filters).all():
+        return None
+    shift = shift + (np.asarray(offset, FLOAT64) - mean) * factor
+    return _cast(shaped(conv(_cast(x, wide), filters, shift.astype(wide)), conv.output.shape), x.dtype)
+
+
+@rule(lambda x, norm=ops.BatchNormalization: norm(x, ...))
+def _alone(graph: Rewriter, x: Value, norm: Matched) -> Value | None:
+    statistics, wide = _statistics(graph, norm), accumulator(x.dtype)
+    if statistics is None or not graph.is_exact:  # arithmetic would broadcast where the number of channels is wrong
+        return None
+    y = _cast(x, wide)
+    for op, vector in zip((ops.Sub(), ops.Mul(), ops.Add()), statistics):  # x*factor - mean*factor would cancel
+        y = shaped(op(y, vector.astype(wide).reshape(vector.size, *[1] * (len(x.shape) - 2))), x.shape)
+    return _cast(y, x.dtype)

@@ -5,86 +5,64 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import attrs
 import numpy as np
 
 from opgraph import ops
-from opgraph.backends.device import HostArray
-from opgraph.ir import Node, Program, Tensor
-from opgraph.ops.tuned import ChannelsLastConv, Linear
-from opgraph.passes.rewriting import (
-    Answer,
-    MayTouch,
-    Rewriter,
-    either_way,
-    like,
-    new_constant,
-    new_node,
-    rank_of,
-    rewrite,
-    shape_of,
-)
+from opgraph.builder import Value
+from opgraph.dtypes import FLOAT64
+from opgraph.ir import Shape
+from opgraph.ops import tuned
+from opgraph.passes.patterns import OPTIONAL, Matched, either
+from opgraph.passes.rewriting import Rewriter, rule, shaped
 
-_FIXED: dict[Any, dict[str, Any]] = {
-    ops.Relu(): {"activation": "clip", "low": 0.0},
-    ops.Gelu(): {"activation": "gelu"},
-    ops.Gelu(approximate="tanh"): {"activation": "gelu_tanh"},
-    ops.Swish(): {"activation": "silu"},
-    ops.HardSwish(): {"activation": "hardswish"},
+_PRODUCTS = (tuned.Linear, tuned.ChannelsLastConv)
+_FIXED: dict[Any, dict[str, Any]] = {ops.Relu(): {"activation": "clip", "low": 0.0}} | {
+    op: {"activation": name, "spelled_out": spelled_out} for (name, spelled_out), op in tuned.GATED.items()
 }
+_ACTIVATIONS = (ops.Clip, *{type(op) for op in _FIXED})
 
 
-def absorb_epilogues(program: Program, may_touch: MayTouch) -> Program:
-    return rewrite(program, may_touch, _absorb)
+def absorb_epilogues(graph: Rewriter) -> None:
+    graph.apply(_addend, _activation)
 
 
-def as_bias(graph: Rewriter, addend: Tensor, y: Tensor) -> HostArray | None:
-    """A constant that varies along the last axis of y alone, as a vector."""
-    data, width = graph.constant(addend), shape_of(y)[-1]
-    if data is None or data.ndim > rank_of(y) or not isinstance(width, int):
+def is_bias(graph: Rewriter, addend: Value, y: Value) -> bool:
+    """Whether a value is a constant that varies along the last axis of y alone."""
+    data, width = graph.constant(addend), y.shape[-1]
+    if data is None or data.ndim > len(y.shape) or not isinstance(width, int):
+        return False
+    return data.size == 1 or data.size == width == data.shape[-1]
+
+
+def precisely(x: Value, shape: Shape, factor: float = 1.0, addend: Value | None = None) -> Any:
+    """The constant x*factor + addend in a shape. None if it overflows, or rounds more than single precision would."""
+    if factor == 1 and addend is None and x.shape == shape:
+        return x
+    data: Any = x.tensor.data
+    exact = data.astype(FLOAT64) * factor + (0 if addend is None else np.asarray(addend.tensor.data, FLOAT64))
+    rounded = exact.astype(x.dtype)
+    is_precise = np.allclose(rounded.astype(FLOAT64), exact, rtol=2**-23, atol=0)
+    return np.resize(rounded, shape) if is_precise else None
+
+
+@rule(lambda x, w, addend, bias=OPTIONAL, op=_PRODUCTS, add=(ops.Add, ops.Sum): add(op(x, w, bias), addend))
+def _addend(graph: Rewriter, x: Value, w: Value, bias: Value | None, addend: Value, op: Matched) -> Any:
+    if op.op.activation != "none":
         return None
-    fits = data.size == 1 or (data.size == width and data.shape[-1] == width)
-    return np.broadcast_to(data.ravel(), width) if fits else None
+    if is_bias(graph, addend, op.output):
+        total = precisely(addend, op.output.shape[-1:], addend=bias)
+        return None if total is None else op(x, w, total)
+    return op(x, w, bias, addend) if graph.same_shape(addend.shape, op.output.shape) else None
 
 
-def _absorb(graph: Rewriter, node: Node) -> Answer:
-    y = node.outputs[0]
-    if type(node.op) in (ops.Add, ops.Sum) and len(node.inputs) == 2:
-        return next(filter(None, (_add(graph, a, b, y) for a, b in either_way(node))), None)
-    activation = _activation(graph, node)
-    if activation is None:
+@rule(lambda op=_PRODUCTS, view=ops.Reshape, act=_ACTIVATIONS: act(either(op(...), view(op(...), ...)), ...))
+def _activation(graph: Rewriter, op: Matched, view: Matched | None, act: Matched) -> Any:
+    attributes = _FIXED.get(act.op)
+    if type(act.op) is ops.Clip:
+        bounds = {name: graph.number(x) for name, x in zip(("low", "high"), act.inputs[1:]) if x is not None}
+        if all(bound is not None and not math.isnan(bound) for bound in bounds.values()):
+            attributes = {"activation": "clip", **bounds}
+    if attributes is None or op.op.activation != "none":
         return None
-    reshape = graph.producer(node.inputs[0], ops.Reshape, readers=1)  # any activation commutes with it
-    product = _unfinished(graph, (reshape or node).inputs[0])
-    if product is None:
-        return None
-    op = attrs.evolve(product.op, **activation)
-    if reshape is None:
-        return [new_node(product, op, product.inputs, y)]
-    flat = like(y, shape_of(product.outputs[0]))
-    return [new_node(product, op, product.inputs, flat), new_node(reshape, reshape.op, [flat, reshape.inputs[1]], y)]
-
-
-def _unfinished(graph: Rewriter, tensor: Tensor | None) -> Node | None:
-    node = graph.producer(tensor, Linear, ChannelsLastConv, readers=1)
-    return node if node and node.op.activation == "none" else None
-
-
-def _add(graph: Rewriter, a: Tensor, addend: Tensor, y: Tensor) -> list[Node] | None:
-    product = _unfinished(graph, a)
-    if product is None or product.inputs[3] is not None:
-        return None
-    x, w, bias, _ = product.inputs
-    if (row := as_bias(graph, addend, a)) is not None:
-        total = row if bias is None else row + graph.constant(bias)
-        return [new_node(product, product.op, [x, w, new_constant(addend.name, total)], y)]
-    if graph.same_shape(shape_of(addend), shape_of(a)):
-        return [new_node(product, product.op, [x, w, bias, addend], y)]
-    return None
-
-
-def _activation(graph: Rewriter, node: Node) -> dict[str, Any] | None:
-    if type(node.op) is not ops.Clip:
-        return _FIXED.get(node.op)
-    bounds = {name: graph.scalar(bound) for name, bound in zip(("low", "high"), node.inputs[1:]) if bound is not None}
-    return None if any(b is None or math.isnan(b) for b in bounds.values()) else {"activation": "clip", **bounds}
+    y = op(*op.inputs, **attributes)
+    return view(shaped(y, op.output.shape), view.inputs[1]) if view else y

@@ -1,37 +1,40 @@
-"""Computes at compile time what depends on constants alone. Inference has done so for small tensors."""
+"""Computes ahead of time what depends on constants alone. Inference has done so for small tensors."""
 
 from __future__ import annotations
 
 import math
 
 from opgraph.backends.evaluate import evaluate
-from opgraph.ir import Node, Program
-from opgraph.passes.rewriting import VIEWS, Answer, MayTouch, Rewriter, Same, inputs_of, new_constant, rewrite
+from opgraph.ir import Node
+from opgraph.passes.moves import VIEWS
+from opgraph.passes.rewriting import Change, Rewriter
 
 _GROWTH = 4  # of a node's outputs over its inputs: enough to widen 8-bit weights
 _FREE_BYTES = 1 << 20  # what a node may make beyond that
 _FREE_BYTES_IN_ALL = 1 << 25
 
 
-def fold_constants(program: Program, may_touch: MayTouch) -> Program:
-    weights = {tensor: tensor.data.nbytes for n in program.nodes for tensor in inputs_of(n) if tensor.data is not None}
-    budget = _GROWTH * sum(weights.values()) + _FREE_BYTES_IN_ALL
+def fold_constants(graph: Rewriter) -> None:
+    """Replace nodes by their results, unless those would take much more memory than their inputs."""
+    weights = [x.data for x, count in graph.readers.items() if count and x is not None and x.data is not None]
+    budget = _GROWTH * sum(data.nbytes for data in weights) + _FREE_BYTES_IN_ALL
 
-    def rule(graph: Rewriter, node: Node) -> Answer:
+    def visit(node: Node) -> Change:
         nonlocal budget
-        given = [data for data in map(graph.constant, node.inputs) if data is not None]
-        types = [tensor.type for tensor in node.outputs]
-        if len(given) < len(inputs_of(node)) or not node.op.foldable or not all(type.is_static for type in types):
+        if not node.op.foldable or any(x is not None and graph.constant(x) is None for x in node.inputs):
             return None
+        arrays, types = [x and x.data for x in node.inputs], [y.type for y in node.outputs]
+        if not all(type.is_static for type in types):
+            return None
+        given = [data for data in arrays if data is not None]
         if type(node.op) in VIEWS:
-            return Same([new_constant(node.outputs[0].name, given[0].reshape(types[0].static_shape))])
-        size = sum(math.prod(type.static_shape) * type.dtype.itemsize for type in types)
-        if size > min(budget, _GROWTH * sum(data.nbytes for data in given) + _FREE_BYTES):
-            return None
-        results = evaluate(node.op, [graph.constant(tensor) for tensor in node.inputs], types)
-        if results is None:  # the run will say why
-            return None
-        budget -= size
-        return Same([new_constant(tensor.name, data) for tensor, data in zip(node.outputs, results)])
+            results = [given[0].reshape(types[0].static_shape)]
+        else:
+            size = sum(math.prod(type.static_shape) * type.dtype.itemsize for type in types)
+            fits = size <= min(budget, _GROWTH * sum(data.nbytes for data in given) + _FREE_BYTES)
+            if not fits or not (results := evaluate(node.op, arrays, types) or []):  # a run will say why it failed
+                return None
+            budget -= size
+        return (), [graph.sketch.draft.add_constant(data, y.name) for y, data in zip(node.outputs, results)]
 
-    return rewrite(program, may_touch, rule)
+    graph.walk(visit)

@@ -1,4 +1,4 @@
-"""Joins float32 elementwise nodes into chains, each of which runs as one generated kernel."""
+"""Joins elementwise nodes into chains, each of which can run as one generated kernel."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import math
 import attrs
 
 from opgraph import dims
-from opgraph.ir import Node, Program, Shape, Tensor
-from opgraph.ir.program import computed_by
+from opgraph.backends.expressions import form_of
+from opgraph.backends.kernel import SMALL_TENSOR
+from opgraph.ir import Node, Shape, Tensor
 from opgraph.ir.types import same_shape
-from opgraph.ops.fused import SMALL, Fused, Link, formula_of
-from opgraph.passes.rewriting import MayTouch
+from opgraph.ops.fused import Fused, Link
+from opgraph.passes.rewriting import Rewriter
 
 # These bound the time of one compile, and the registers that its loop needs.
 MAX_LINKS = 24
@@ -22,14 +23,14 @@ MAX_INPUTS = 12
 @attrs.define(eq=False)
 class _Chain:
     shape: Shape
-    members: list[tuple[Node, str]] = attrs.Factory(list)  # with their formulas, from the last to the first
+    members: list[tuple[Node, str]] = attrs.Factory(list)  # with their forms, from the last to the first
     inputs: set[Tensor] = attrs.Factory(set)
 
     def inputs_with(self, node: Node) -> set[Tensor]:
         return self.inputs.difference(node.outputs).union(filter(None, node.inputs))
 
     def takes(self, node: Node) -> bool:
-        """A smaller result stays outside, or it would be computed again for each place that it is broadcast to."""
+        """Whether a node may join. One with a smaller result would be computed again wherever it is broadcast to."""
         has_room = len(self.members) < MAX_LINKS and len(self.inputs_with(node)) <= MAX_INPUTS
         return has_room and same_shape(_extent(node), self.shape)
 
@@ -39,42 +40,44 @@ class _Chain:
         values: list[Tensor | None] = [*inputs, *(node.outputs[0] for node in nodes)]
         numbers = {tensor: number for number, tensor in enumerate(values)}
         links = [
-            Link(node.name, node.op, tuple(map(numbers.get, node.inputs)), formula)
-            for node, formula in reversed(self.members)
+            Link(node.name, node.op, tuple(map(numbers.get, node.inputs)), form)
+            for node, form in reversed(self.members)
         ]
         op, labels = Fused(arity=len(inputs), links=tuple(links)), tuple(node.label for node in nodes)
         return attrs.evolve(nodes[-1], op=op, inputs=inputs, body=None, stands_for=labels)
 
 
-def fuse_elementwise(program: Program, may_touch: MayTouch) -> Program:
-    """From the last node to the first: a node joins the chain that alone reads it, or else starts its own."""
-    readers: dict[Tensor | None, _Chain | None] = dict.fromkeys(program.outputs.values())  # None: not just one chain
+def fuse_elementwise(graph: Rewriter) -> None:
+    """Going backwards, let each node join the chain that alone reads it, or else start its own. No pass may follow."""
+    readers: dict[Tensor | None, _Chain | None] = dict.fromkeys(graph.outputs.values())  # None: not just one chain
     kept: list[Node | _Chain] = []
-    computed = computed_by(program.nodes)
-    for node in reversed(program.nodes):
+    for node in reversed(graph.nodes):
         chain = None
-        if (formula := formula_of(node, computed)) and _may_be_large(node) and may_touch(node):
+        if (form := form_of(node, graph.number)) and _is_worth_fusing(graph, node):
             chain = readers.get(node.outputs[0])
             if chain is None or not chain.takes(node):
                 kept.append(chain := _Chain(_extent(node)))
-            chain.members.append((node, formula))
+            chain.members.append((node, form))
             chain.inputs = chain.inputs_with(node)
         else:
             kept.append(node)
         for tensor in node.inputs:
             if readers.setdefault(tensor, chain) is not chain:
                 readers[tensor] = None
-    nodes = (item.as_node() if isinstance(item, _Chain) else item for item in reversed(kept))
-    return attrs.evolve(program, nodes=tuple(nodes))
+    graph.nodes = [item.as_node() if isinstance(item, _Chain) else item for item in reversed(kept)]
 
 
-def _may_be_large(node: Node) -> bool:
-    [result] = node.outputs
-    if not node.is_settled or result.is_known or result.elements is not None:
+def _is_worth_fusing(graph: Rewriter, node: Node) -> bool:
+    """Whether the target can run the node in a chain, and its result may be large."""
+    [y] = node.outputs
+    if not graph.may_touch(node) or y.is_known or y.elements is not None:
         return False
-    return not result.type.is_static or math.prod(result.type.static_shape) >= SMALL
+    if any(x is not None and x.type.dtype != y.type.dtype for x in node.inputs):
+        return False
+    is_small = y.type.is_static and math.prod(y.type.static_shape) < SMALL_TENSOR
+    return not is_small and graph.target.can_run(Fused.op_name, y.type.dtype)
 
 
 def _extent(node: Node) -> Shape:
-    """Its result's shape, without leading axes of 1."""
+    """The shape of a node's result, without leading axes of 1."""
     return tuple(itertools.dropwhile(lambda size: dims.same(size, 1), node.outputs[0].type.shape or ()))

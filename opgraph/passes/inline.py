@@ -1,4 +1,4 @@
-"""Replaces operators by their formulas."""
+"""Replaces operators by their expansions."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import attrs
 from opgraph.builder.graph import expand_formula
 from opgraph.errors import InferenceError
 from opgraph.infer.knowledge import Knowledge
-from opgraph.infer.primitive import defines
+from opgraph.infer.primitive import Primitive, defines
 from opgraph.ir import Body, Node, Program, Tensor
+from opgraph.passes.prune import prune
 
 
-def inline_formulas(program: Program, keep: Callable[[Node], bool]) -> Program:
-    """Inline every formula, but those of nodes to `keep` and those that must wait for concrete shapes."""
-    if all(not defines(node.op, "expand") or keep(node) for node in program.nodes):
+def inline_expansions(program: Program, keep: Callable[[type[Primitive]], bool]) -> Program:
+    """Inline every expansion, except of operators to `keep` and those that must wait for concrete shapes."""
+    if all(not defines(kind, "expand") or keep(kind) for kind in {type(node.op) for node in program.nodes}):
         return program
     knowledge = Knowledge.of(program)
     replaced: dict[Tensor, Tensor] = {}
@@ -29,13 +30,13 @@ def inline_formulas(program: Program, keep: Callable[[Node], bool]) -> Program:
 
     while pending:
         node = pending.pop()
-        body = node.body or _expand(node, knowledge) if defines(node.op, "expand") and not keep(node) else None
+        body = node.body or _expand(node, knowledge) if defines(node.op, "expand") and not keep(type(node.op)) else None
         if body is None:
             nodes.append(attrs.evolve(node, inputs=tuple(tensor and current(tensor) for tensor in node.inputs)))
         else:
             replaced.update(zip(node.outputs, body.outputs))
             pending.extend(reversed(body.nodes))
-    return attrs.evolve(
+    inlined = attrs.evolve(
         program,
         nodes=tuple(nodes),
         outputs={name: current(tensor) for name, tensor in program.outputs.items()},
@@ -43,10 +44,11 @@ def inline_formulas(program: Program, keep: Callable[[Node], bool]) -> Program:
         assumptions=tuple(knowledge.assumptions),
         unknowns=knowledge.unknowns,
     )
+    return prune(inlined)
 
 
 def _expand(node: Node, knowledge: Knowledge) -> Body | None:
-    """The formula of an operator that has a rule of its own, if the two provably agree."""
+    """The expansion of an operator that also has a shape rule, if the two provably give the same types."""
     if not node.is_settled:
         return None
     mark = knowledge.mark()

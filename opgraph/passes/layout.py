@@ -6,128 +6,122 @@ those at the borders are still needed in the end.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from opgraph import dims, ops
-from opgraph.dtypes import FLOAT32
+from opgraph.backends.kernel import SMALL_TENSOR
+from opgraph.builder import Value
 from opgraph.infer import Primitive
-from opgraph.ir import Node, Program, Tensor
+from opgraph.ir import Tensor, TensorType
 from opgraph.ops import tuned
 from opgraph.ops.elementwise import Elementwise
-from opgraph.passes.rewriting import (
-    Answer,
-    MayTouch,
-    Rewriter,
-    inputs_of,
-    like,
-    new_constant,
-    new_node,
-    permuted,
-    rank_of,
-    reduced_axes,
-    rewrite,
-    shape_of,
-)
+from opgraph.passes.moves import permuted
+from opgraph.passes.norms import reduced_axes
+from opgraph.passes.patterns import Matched
+from opgraph.passes.rewriting import Rewriter, rule, shaped
 
-_TINY = 4096  # elements: no tuned kernel would run
+_PUBLIC = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Elementwise)]
+_ELEMENTWISE = (ops.PRelu, *_PUBLIC, *map(type, tuned.GATED.values()))
+_POOLS = (ops.MaxPoolND, ops.GlobalAveragePool, ops.ReduceMean)
 
 
-def keep_channels_last(program: Program, may_touch: MayTouch) -> Program:
-    if not any(type(node.op) is ops.Conv for node in program.nodes):
-        return program
-    return rewrite(program, may_touch, _Layout(may_touch).convert)
+def keep_channels_last(graph: Rewriter) -> None:
+    if ops.Conv in graph.kinds:
+        layout = _Layout(graph)
+        graph.apply(
+            rule(_CONV)(layout.conv), rule(_JOIN)(layout.join), rule(_EACH)(layout.each), rule(_POOL)(layout.pool)
+        )
+
+
+_CONV, _JOIN, _EACH, _POOL = ((lambda node=kinds: node(...)) for kinds in (ops.Conv, ops.Concat, _ELEMENTWISE, _POOLS))
 
 
 class _Layout:
-    def __init__(self, may_touch: MayTouch) -> None:
-        self._may_touch = may_touch
-        self._twins: dict[Tensor, Tensor] = {}  # tensors as written -> the same with the channels last
-        self._converted: set[Tensor | None] = set()  # those whose twin is what a node computes
+    def __init__(self, graph: Rewriter) -> None:
+        self._graph = graph
+        self._twins: dict[Tensor, Value] = {}  # tensors as written -> the same with the channels last
+        self._converted: set[Tensor] = set()  # those whose twin is what a converted node computes
 
-    def convert(self, graph: Rewriter, node: Node) -> Answer:
-        op, y = node.op, node.outputs[0]
-        if len(node.outputs) > 1 or not node.inputs:
+    def conv(self, node: Matched, y: Value) -> Value | None:
+        x, *weights = (each for each in node.inputs if each is not None)
+        if len(y.shape) > 4 or not all(data is not None and data.size for data in map(self._graph.constant, weights)):
             return None
-        if type(op) is ops.Conv:
-            if not _pays(graph, node):
-                return None
-            return self._replace(graph, node, tuned.ChannelsLastConv(**_attributes(op)), 1)
-        if self._converted.isdisjoint(node.inputs):
+        if all(t.type.is_static and math.prod(t.type.static_shape) < SMALL_TENSOR for t in (x, y, *weights)):
             return None
-        if type(op) is ops.Concat:
-            axis = tuned.to_channels_last(rank_of(y)).index(op.axis % rank_of(y))
-            mostly = 2 * sum(x in self._twins for x in node.inputs) >= len(node.inputs)
-            return self._replace(graph, node, ops.Concat(axis=axis), len(node.inputs)) if mostly else None
-        if isinstance(op, Elementwise | ops.PRelu):
-            operands = inputs_of(node)[: 1 if type(op) is ops.Clip else None]  # its bounds are scalars
-            full = [x for x in operands if x in self._converted]
-            if not full or any(rank_of(x) != rank_of(y) for x in full):
-                return None
-            cheap = all(self._is_cheap(graph, x, rank_of(y)) for x in operands)
-            return self._replace(graph, node, op, len(operands)) if cheap else None
-        return self._pool(graph, node) if y.type.dtype == FLOAT32 and node.inputs[0] in self._converted else None
+        return self._convert(_recast(node.op, tuned.ChannelsLastConv), node.inputs, 1, y)
 
-    def _pool(self, graph: Rewriter, node: Node) -> Answer:
-        op, x = node.op, inputs_of(node)[0]
-        if type(op) is ops.MaxPoolND:
-            return self._replace(graph, node, tuned.ChannelsLastMaxPool(**_attributes(op)), 1)
-        if type(op) is ops.GlobalAveragePool:
-            return self._replace(graph, node, tuned.ChannelsLastGlobalAveragePool(), 1)
-        if type(op) is not ops.ReduceMean or reduced_axes(graph, node) != list(range(2, rank_of(x))):
+    def join(self, node: Matched, y: Value) -> Value | None:
+        inputs = node.inputs
+        if not any(map(self._is_converted, inputs)) or 2 * sum(map(self._has_twin, inputs)) < len(inputs):
             return None
-        if not graph.is_exact or not graph.proves(dims.all_of(size >= 1 for size in shape_of(x)[2:])):
-            return None  # a pool refuses an empty image
-        if op.keepdims:
-            return self._replace(graph, attrs.evolve(node, inputs=(x,)), tuned.ChannelsLastGlobalAveragePool(), 1)
-        y, spatial = node.outputs[0], range(1, rank_of(x) - 1)
-        pooled = like(y, (shape_of(y)[0], *[1 for _ in spatial], shape_of(y)[1]))
-        return [
-            new_node(node, tuned.ChannelsLastGlobalAveragePool(), [self._twins[x]], pooled),
-            new_node(node, ops.Squeeze(), [pooled, new_constant("axes", spatial, np.int64)], y),
-        ]
+        axis = tuned.to_channels_last(len(y.shape)).index(node.op.axis % len(y.shape))
+        return self._convert(ops.Concat(axis=axis), inputs, len(inputs), y)
 
-    def _is_cheap(self, graph: Rewriter, x: Tensor, rank: int) -> bool:
+    def each(self, node: Matched, y: Value) -> Value | None:
+        operands = node.inputs[: 1 if type(node.op) is ops.Clip else None]  # its bounds are scalars
+        full = list(filter(self._is_converted, operands))
+        if not full or any(len(x.shape) != len(y.shape) for x in full):
+            return None
+        cheap = all(self._is_cheap(x, len(y.shape)) for x in operands)
+        return self._convert(node.op, node.inputs, len(operands), y) if cheap else None
+
+    def pool(self, node: Matched, y: Value) -> Any:
+        graph, op, x = self._graph, node.op, node.inputs[0]
+        if not self._is_converted(x):
+            return None
+        if type(op) is ops.MaxPoolND:  # its plain kernel is far slower than a tuned one and two Transposes
+            pool = _recast(op, tuned.ChannelsLastMaxPool)
+            loses = graph.target.is_tuned(op.op_name, x.dtype) and not graph.target.is_tuned(pool.op_name, x.dtype)
+            return None if loses else self._convert(pool, [x], 1, y)
+        if type(op) is ops.ReduceMean:
+            is_global = graph.is_exact and reduced_axes(graph, node) == list(range(2, len(x.shape)))
+            if not is_global or not graph.proves(dims.all_of(size >= 1 for size in x.shape[2:])):
+                return None  # a pool refuses an empty image
+            if not op.keepdims:
+                pooled = tuned.ChannelsLastGlobalAveragePool()(self._twins[x.tensor])
+                return ops.Squeeze()(pooled, list(range(1, len(x.shape) - 1)))
+        return self._convert(tuned.ChannelsLastGlobalAveragePool(), [x], 1, y)
+
+    def _has_twin(self, x: Value) -> bool:
+        """False too if the rewrite that made the twin was not applied."""
+        return x.tensor in self._twins and self._twins[x.tensor].tensor in self._graph.producers
+
+    def _is_converted(self, x: Value) -> bool:
+        return x.tensor in self._converted and self._has_twin(x)
+
+    def _is_cheap(self, x: Value, rank: int) -> bool:
         """Whether an operand can be had with the channels last without moving a whole image in each run."""
-        if graph.constant(x) is not None or not rank_of(x):
+        if self._graph.constant(x) is not None or not x.shape:
             return True
-        return rank_of(x) == rank and (x in self._twins or all(dims.same(size, 1) for size in shape_of(x)[2:]))
+        return len(x.shape) == rank and (self._has_twin(x) or all(dims.same(size, 1) for size in x.shape[2:]))
 
-    def _replace(self, graph: Rewriter, node: Node, op: Primitive, count: int) -> Sequence[Node] | None:
-        """Run `op` in place of the node, with the channels last in its first `count` inputs."""
-        y, nodes = node.outputs[0], []
-        forth, back = tuned.to_channels_last(rank_of(y)), tuned.to_channels_first(rank_of(y))
-        twins: dict[Tensor, Tensor] = {}
-        inputs = list(node.inputs)
-        for index, x in enumerate(inputs_of(node)[:count]):
-            if (data := graph.constant(x)) is not None and data.ndim:
-                inputs[index] = new_constant(x.name, data[(None,) * (len(forth) - data.ndim)].transpose(forth))
-            elif rank_of(x):
-                if x not in self._twins and x not in twins:
-                    twins[x] = like(x, permuted(shape_of(x), forth))
-                    nodes.append(new_node(node, ops.Transpose(perm=forth), [x], twins[x]))
-                inputs[index] = twins.get(x) or self._twins[x]
-        twins[y] = like(y, permuted(shape_of(y), forth))
-        nodes += [new_node(node, op, inputs, twins[y]), new_node(node, ops.Transpose(perm=back), [twins[y]], y)]
-        if not all(map(self._may_touch, nodes)):
-            return None
-        self._twins.update(twins)
-        self._converted.add(y)
-        return nodes
+    def _convert(self, op: Primitive, inputs: list[Any], count: int, y: Value) -> Value:
+        """Compute y by `op`, with the channels last in its first `count` inputs."""
+        forth, twins = tuned.to_channels_last(len(y.shape)), dict[Tensor, Value]()
+        for x in inputs[:count]:
+            if not x.shape or x.tensor in twins:
+                twins.setdefault(x.tensor, x)
+            elif (data := self._graph.constant(x)) is not None:
+                twins[x.tensor] = x.graph.constant(np.transpose(data[(None,) * (len(forth) - data.ndim)], forth))
+            else:
+                if not self._has_twin(x):
+                    self._twins[x.tensor] = shaped(_transpose(perm=forth)(x), permuted(x.shape, forth))
+                twins[x.tensor] = self._twins[x.tensor]
+        twin = self._twins[y.tensor] = op(*[twins[x.tensor] for x in inputs[:count]], *inputs[count:])
+        twin.tensor.type = TensorType(y.dtype, permuted(y.shape, forth))
+        self._converted.add(y.tensor)
+        return _transpose(perm=tuned.to_channels_first(len(forth)))(twin)  # type: ignore[no-any-return]
 
 
-def _pays(graph: Rewriter, conv: Node) -> bool:
-    (x, *weights), y = inputs_of(conv), conv.outputs[0]
-    if y.type.dtype != FLOAT32 or rank_of(y) > 4:
-        return False
-    if not all(data is not None and data.size for data in map(graph.constant, weights)):
-        return False
-    return not all(t.type.is_static and math.prod(t.type.static_shape) < _TINY for t in (x, y, *weights))
+_transpose = functools.cache(ops.Transpose)
 
 
-def _attributes(op: Any) -> dict[str, Any]:
-    return attrs.asdict(op, recurse=False)
+@functools.lru_cache(maxsize=1024)
+def _recast(op: Any, kind: type[Primitive]) -> Primitive:
+    """An operator of another class, with the same attributes."""
+    return kind(**attrs.asdict(op, recurse=False))

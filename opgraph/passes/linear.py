@@ -1,65 +1,50 @@
-"""Turns products with constant weights into `_Linear`."""
+"""Turns matrix products with constant weights into `_Linear`."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from opgraph import ops
-from opgraph.dtypes import FLOAT32
-from opgraph.ir import Node, Program, Tensor
+from opgraph.builder import Value
 from opgraph.ops.tuned import Linear
-from opgraph.passes.epilogue import as_bias
-from opgraph.passes.rewriting import (
-    Answer,
-    MayTouch,
-    Rewriter,
-    inputs_of,
-    new_constant,
-    new_node,
-    permutation,
-    rank_of,
-    rewrite,
-    shape_of,
+from opgraph.passes.epilogue import is_bias, precisely
+from opgraph.passes.moves import VIEWS, permutation
+from opgraph.passes.patterns import CONSTANT, OPTIONAL, Matched, either
+from opgraph.passes.rewriting import Rewriter, rule
+
+_PLAIN_GEMM = ops.Gemm()
+_LINEAR = {transposed: Linear(transposed=transposed) for transposed in (False, True)}
+
+
+def make_linear(graph: Rewriter) -> None:
+    graph.apply(_product, _between_reshapes)
+
+
+@rule(
+    lambda x, w=CONSTANT, c=OPTIONAL, swap=ops.Transpose, op=(ops.MatMul, ops.Gemm): op(x, either(w, swap(w)), c),
+    shared=True,
 )
-
-
-def make_linear(program: Program, may_touch: MayTouch) -> Program:
-    return rewrite(program, may_touch, _convert)
-
-
-def _convert(graph: Rewriter, node: Node) -> Answer:
-    op, y = node.op, node.outputs[0]
-    if type(op) is ops.Reshape:
-        return _without_reshapes(graph, node)
-    if type(op) not in (ops.MatMul, ops.Gemm) or y.type.dtype != FLOAT32:
+def _product(graph: Rewriter, x: Value, w: Value, c: Value | None, swap: Matched | None, op: Matched, y: Value) -> Any:
+    gemm = op.op if type(op.op) is ops.Gemm else _PLAIN_GEMM
+    if len(w.shape) != 2 or 0 in w.shape or gemm.transA or (w := precisely(w, w.shape, gemm.alpha)) is None:
         return None
-    gemm = op if type(op) is ops.Gemm else ops.Gemm()
-    (x, w, *addend), transposed = inputs_of(node), bool(gemm.transB)
-    if (swap := graph.producer(w, ops.Transpose)) and permutation(swap) == (1, 0):
-        (w,), transposed = inputs_of(swap), not transposed
-    weights = graph.constant(w)
-    if weights is None or weights.ndim != 2 or not weights.size or gemm.transA:
-        return None
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    if addend and (row := as_bias(graph, addend[0], y)) is not None:
-        bias = new_constant(addend[0].name, row * gemm.beta, FLOAT32) if gemm.beta else None
-    elif addend and gemm.beta == 1 and graph.is_exact and graph.same_shape(shape_of(addend[0]), shape_of(y)):
-        (residual,) = addend
-    elif addend:
-        return None
-    if gemm.alpha != 1:
-        w = new_constant(w.name, weights * gemm.alpha, FLOAT32)
-    return [new_node(node, Linear(transposed=transposed), [x, w, bias, residual], y)]
+    linear = _LINEAR[bool(gemm.transB) != bool(swap and permutation(swap) == (1, 0))]
+    if c is None or not gemm.beta:
+        return linear(x, w)
+    if is_bias(graph, c, y):
+        bias = precisely(c, y.shape[-1:], gemm.beta)
+        return None if bias is None else linear(x, w, bias)
+    return linear(x, w, None, c) if gemm.beta == 1 and graph.is_exact and graph.same_shape(c.shape, y.shape) else None
 
 
-def _without_reshapes(graph: Rewriter, node: Node) -> Answer:
+@rule(
+    lambda x, w, bias=OPTIONAL, flatten=(ops.Reshape, ops.Flatten), linear=Linear, restore=ops.Reshape: restore(
+        linear(flatten(x, ...), w, bias), ...
+    ),
+    shared=VIEWS,
+)
+def _between_reshapes(graph: Rewriter, x: Value, flatten: Matched, linear: Matched, y: Value) -> Any:
     """Exporters flatten the leading axes for a Gemm, and restore them after it."""
-    linear = graph.producer(node.inputs[0], Linear, readers=1)
-    flatten = linear and graph.producer(linear.inputs[0], ops.Reshape, ops.Flatten)
-    if not linear or not flatten or linear.inputs[3] or not graph.is_exact:
-        return None
-    x, flat, y = inputs_of(flatten)[0], flatten.outputs[0], node.outputs[0]
-    before = (*shape_of(y)[:-1], shape_of(flat)[-1])
-    after = (*shape_of(x)[:-1], shape_of(linear.outputs[0])[-1])
-    if not rank_of(x) or not graph.same_shape(shape_of(x), before) or not graph.same_shape(shape_of(y), after):
-        return None
-    return [new_node(linear, linear.op, [x, *linear.inputs[1:]], y)]
+    before, after = (*y.shape[:-1], flatten.output.shape[-1]), (*x.shape[:-1], linear.output.shape[-1])
+    restores = graph.is_exact and graph.same_shape(x.shape, before) and graph.same_shape(y.shape, after)
+    return linear(x, *linear.inputs[1:]) if restores else None

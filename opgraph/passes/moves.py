@@ -2,97 +2,87 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from opgraph import ops
-from opgraph.ir import Node, Program
-from opgraph.passes.rewriting import (
-    VIEWS,
-    Answer,
-    MayTouch,
-    Rewriter,
-    Same,
-    Steps,
-    inputs_of,
-    like,
-    new_constant,
-    new_node,
-    permutation,
-    permuted,
-    rank_of,
-    rewrite,
-    shape_of,
+from opgraph import dims, ops
+from opgraph.builder import Value
+from opgraph.ir import Shape
+from opgraph.passes.patterns import Matched
+from opgraph.passes.rewriting import Rewriter, rule
+
+VIEWS = (ops.Flatten, ops.Reshape, ops.Squeeze, ops.Unsqueeze)
+
+
+def uncover_transposes(graph: Rewriter) -> None:
+    """Free Transposes of the Reshapes around them and the Shapes that read them, so that later passes absorb them."""
+    graph.apply(_transpose_of_flattened, _shape_of_transpose)
+
+
+def simplify_moves(graph: Rewriter) -> None:
+    """Merge Transposes in a row, and views. A Transpose that moves only axes of size 1 is a view."""
+    graph.apply(_two_transposes)
+    graph.apply(_idle_transpose, _two_views)
+
+
+def permutation(transpose: Matched) -> tuple[int, ...]:
+    perm = transpose.op.perm
+    return tuple(reversed(range(len(transpose.output.shape))) if perm is None else perm)
+
+
+def permuted(items: Sequence[Any], perm: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(items[axis] for axis in perm)
+
+
+def reshaped(graph: Rewriter, x: Value, shape: Shape) -> Value | None:
+    """x in another shape. None if the target would have to be computed by nodes."""
+    if not graph.is_exact:
+        return None
+    if graph.same_shape(x.shape, shape):
+        return x
+    target = [size if isinstance(size, int) else -1 for size in shape]
+    sizes = graph.sizes(target if target.count(-1) <= 1 and 0 not in target else shape)
+    return None if sizes is None else ops.Reshape(allowzero=0 in target or target.count(-1) > 1)(x, sizes)
+
+
+@rule(
+    lambda x, flatten=ops.Reshape, transpose=ops.Transpose, restore=ops.Reshape: restore(
+        transpose(flatten(x, ...)), ...
+    ),
+    shared=True,
 )
-
-
-def uncover_transposes(program: Program, may_touch: MayTouch) -> Program:
-    """Frees Transposes of the Reshapes around them and the Shapes that read them, for later passes to absorb."""
-    return rewrite(program, may_touch, lambda graph, node: _unflattened(graph, node) or _measured_first(graph, node))
-
-
-def simplify_moves(program: Program, may_touch: MayTouch) -> Program:
-    """A Transpose that moves only axes of size 1 becomes a view; Transposes in a row become one, and so do views."""
-    for rule in (_merged_transposes, _as_view, _merged_views):
-        program = rewrite(program, may_touch, rule)
-    return program
-
-
-def _unflattened(graph: Rewriter, node: Node) -> Answer:
+def _transpose_of_flattened(graph: Rewriter, x: Value, flatten: Matched, transpose: Matched, y: Value) -> Any:
     """Exporters flatten the leading axes for a Transpose of the others, and restore them after it."""
-    transpose = graph.producer(node.inputs[0], ops.Transpose) if type(node.op) is ops.Reshape else None
-    flatten = transpose and graph.producer(transpose.inputs[0], ops.Reshape)
-    if not transpose or not flatten or not graph.is_exact or permutation(transpose)[:1] != (0,):
+    flat, perm = flatten.output.shape, permutation(transpose)
+    leading = len(x.shape) - len(flat) + 1
+    if not graph.is_exact or perm[:1] != (0,) or leading < 1 or not graph.same_shape(x.shape[leading:], flat[1:]):
         return None
-    x, flat, y = inputs_of(flatten)[0], flatten.outputs[0], node.outputs[0]
-    leading = rank_of(x) - rank_of(flat) + 1
-    if leading < 1 or not graph.same_shape(shape_of(x)[leading:], shape_of(flat)[1:]):
-        return None
-    perm = (*range(leading), *(axis + leading - 1 for axis in permutation(transpose)[1:]))
-    restores = graph.same_shape(shape_of(y), permuted(shape_of(x), perm))
-    return [new_node(transpose, ops.Transpose(perm=perm), [x], y)] if restores else None
+    perm = (*range(leading), *(axis + leading - 1 for axis in perm[1:]))
+    return transpose(x, perm=perm) if graph.same_shape(y.shape, permuted(x.shape, perm)) else None
 
 
-def _measured_first(graph: Rewriter, node: Node) -> Answer:
-    """The Shape of a Transpose is its input's, in another order."""
-    transpose = graph.producer(node.inputs[0], ops.Transpose) if type(node.op) is ops.Shape else None
-    if transpose is None:
-        return None
-    steps, axes = Steps(node), new_constant("axes", permutation(transpose)[node.op.start : node.op.end], np.int64)
-    return steps.finish(ops.Gather(), steps.add(ops.Shape(), transpose.inputs[0]), axes)
+@rule(lambda x, transpose=ops.Transpose, shape=ops.Shape: shape(transpose(x)), shared=True)
+def _shape_of_transpose(x: Value, transpose: Matched, shape: Matched) -> Any:
+    return ops.Gather()(ops.Shape()(x), np.array(permutation(transpose)[shape.op.start : shape.op.end], np.int64))
 
 
-def _merged_transposes(graph: Rewriter, node: Node) -> Answer:
-    if type(node.op) is not ops.Transpose:
-        return None
-    (x,), perm = inputs_of(node), permutation(node)
-    if earlier := graph.producer(x, ops.Transpose):
-        (x,), perm = inputs_of(earlier), permuted(permutation(earlier), perm)
-    if list(perm) == sorted(perm):
-        return Same([x])
-    return [new_node(node, ops.Transpose(perm=perm), [x], node.outputs[0])] if earlier else None
+@rule(lambda x, first=ops.Transpose, second=ops.Transpose: second(first(x)), shared=True)
+def _two_transposes(x: Value, first: Matched, second: Matched) -> Any:
+    perm = permuted(permutation(first), permutation(second))
+    return x if list(perm) == sorted(perm) else ops.Transpose(perm=perm)(x)
 
 
-def _as_view(graph: Rewriter, node: Node) -> Answer:
-    if type(node.op) is not ops.Transpose or not graph.is_exact:
-        return None
-    (x,), (y,), perm = inputs_of(node), node.outputs, permutation(node)
-    ones = [axis for axis, size in enumerate(shape_of(x)) if isinstance(size, int) and size == 1]
-    others = [axis for axis in perm if axis not in ones]
-    if not ones or others != sorted(others):
-        return None
-    # Unlike a Reshape, these two need no target, which could be symbolic.
-    squeezed, places = like(x, permuted(shape_of(x), others)), [perm.index(axis) for axis in ones]
-    return [
-        new_node(node, ops.Squeeze(), [x, new_constant("axes", ones, np.int64)], squeezed),
-        new_node(node, ops.Unsqueeze(), [squeezed, new_constant("axes", places, np.int64)], y),
-    ]
+@rule(lambda x, transpose=ops.Transpose: transpose(x))
+def _idle_transpose(graph: Rewriter, x: Value, transpose: Matched, y: Value) -> Value | None:
+    perm = list(permutation(transpose))
+    if perm == sorted(perm):
+        return x
+    moved = [axis for axis in perm if not dims.same(x.shape[axis], 1)]
+    return reshaped(graph, x, y.shape) if moved == sorted(moved) else None
 
 
-def _merged_views(graph: Rewriter, node: Node) -> Answer:
-    earlier = graph.producer(node.inputs[0], *VIEWS) if type(node.op) in VIEWS else None
-    target = [size if isinstance(size, int) else -1 for size in shape_of(node.outputs[0])]
-    if earlier is None or not graph.is_exact or target.count(-1) > 1 or 0 in target:
-        return None
-    return [
-        new_node(node, ops.Reshape(), [earlier.inputs[0], new_constant("shape", target, np.int64)], node.outputs[0])
-    ]
+@rule(lambda x, first=VIEWS, second=VIEWS: second(first(x, ...), ...), shared=True)
+def _two_views(graph: Rewriter, x: Value, y: Value) -> Value | None:
+    return reshaped(graph, x, y.shape)

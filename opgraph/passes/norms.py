@@ -1,109 +1,121 @@
-"""Recognises LayerNormalization and RMSNormalization where an exporter has spelled them out.
+"""Recognises Softmax, LayerNormalization and RMSNormalization where they are spelled out.
 
-The division becomes the operator, with a scale of ones. It then takes in the Mul and the Add that follow.
+The division in a norm becomes the operator, with a scale of ones. That then takes in the Mul and the Add that follow.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from opgraph import ops
-from opgraph.dtypes import FLOAT32
-from opgraph.ir import Node, Program, Tensor
-from opgraph.passes.rewriting import (
-    Answer,
-    MayTouch,
-    Rewriter,
-    either_way,
-    inputs_of,
-    new_constant,
-    new_node,
-    rank_of,
-    reduced_axes,
-    rewrite,
-    shape_of,
-)
+from opgraph.builder import Value
+from opgraph.dims import Size
+from opgraph.ir import Tensor
+from opgraph.ops.elementwise import Binary, Unary
+from opgraph.ops.tuned import Linear
+from opgraph.passes.patterns import NUMBER, Matched, either
+from opgraph.passes.rewriting import Rewriter, rule
+
+_NORMS = (ops.LayerNormalization, ops.RMSNormalization)
 
 
-def recognise_norms(program: Program, may_touch: MayTouch) -> Program:
-    return rewrite(program, may_touch, _recognise)
+def recognise_norms(graph: Rewriter) -> None:
+    graph.apply(_softmax, _norm, _scale, _bias)
 
 
-def _recognise(graph: Rewriter, node: Node) -> Answer:
-    kind = type(node.op)
-    if kind not in (ops.Add, ops.Div, ops.Mul) or node.outputs[0].type.dtype != FLOAT32:
+def reduced_axes(graph: Rewriter, reduction: Matched) -> list[int] | None:
+    """A reduction's axes, sorted and counted from the front. None if they are not constant."""
+    x, axes = reduction.inputs
+    given = np.empty(0, int) if axes is None else graph.constant(axes)
+    if given is None:
         return None
-    if kind is ops.Div:
-        a, b = inputs_of(node)
-        return _normalised(graph, node, a, _under_root(graph, b))
-    for a, b in either_way(node):
-        answer = _affine(graph, node, a, b)
-        if answer or (kind is ops.Mul and (answer := _normalised(graph, node, a, _under_inverse_root(graph, b)))):
-            return answer
-    return None
+    return sorted(axis % len(x.shape) for axis in reduction.op.chosen_axes(given.ravel().tolist(), len(x.shape)))
 
 
-def _base(graph: Rewriter, tensor: Tensor | None, exponent: float) -> Tensor | None:
-    power = graph.producer(tensor, ops.Pow)
-    return power.inputs[0] if power and graph.scalar(power.inputs[1]) == exponent else None
+def _kept_axes(graph: Rewriter, *reductions: Matched) -> list[int] | None:
+    """The axes that these reductions all reduce to size 1."""
+    first, *others = (reduced_axes(graph, each) if each.op.keepdims else None for each in reductions)
+    return first if all(axes == first for axes in others) else None
 
 
-def _under_root(graph: Rewriter, tensor: Tensor | None) -> Tensor | None:
-    root = graph.producer(tensor, ops.Sqrt)
-    return root.inputs[0] if root else _base(graph, tensor, 0.5)
+def _spelled_softmax(x: Value, peak: Any = ops.ReduceMax, total: Any = ops.ReduceSum) -> Any:
+    powers = ops.Exp()(x - peak(x, ...))
+    return powers / total(powers, ...)
 
 
-def _under_inverse_root(graph: Rewriter, tensor: Tensor) -> Tensor | None:
-    inverse = graph.producer(tensor, ops.Reciprocal, ops.Div)
-    if inverse and (type(inverse.op) is ops.Reciprocal or graph.scalar(inverse.inputs[0]) == 1):
-        return _under_root(graph, inverse.inputs[-1])
-    return _base(graph, tensor, -0.5)
+@rule(_spelled_softmax)
+def _softmax(graph: Rewriter, x: Value, peak: Matched, total: Matched) -> Any:
+    axes = _kept_axes(graph, peak, total)
+    return ops.Softmax(axis=axes[0])(x) if axes and len(axes) == 1 else None
 
 
-def _is_square(graph: Rewriter, square: Tensor, x: Tensor) -> bool:
-    product = graph.producer(square, ops.Mul)
-    return product.inputs == (x, x) if product else _base(graph, square, 2) is x
+def _spelled_norm(x: Value, epsilon: Any = NUMBER, centre: Any = ops.ReduceMean, mean: Any = ops.ReduceMean) -> Value:
+    centred = either(x - centre(x, ...), x)
+    radicand = mean(either(centred * centred, ops.Pow()(centred, 2.0)), ...) + epsilon
+    root = either(ops.Sqrt()(radicand), ops.Pow()(radicand, 0.5))
+    return either(centred / root, centred * either(ops.Reciprocal()(root), 1 / root, ops.Pow()(radicand, -0.5)))
 
 
-def _mean(graph: Rewriter, tensor: Tensor | None) -> tuple[Tensor, int] | None:
-    """What a tensor is the mean of, and over how many of the last axes."""
-    mean = graph.producer(tensor, ops.ReduceMean)
-    if mean is None or not mean.op.keepdims or not (axes := reduced_axes(graph, mean)):
+@rule(_spelled_norm, shared=True)
+def _norm(graph: Rewriter, x: Value, epsilon: float, centre: Matched | None, mean: Matched) -> Any:
+    axes = _kept_axes(graph, mean, centre or mean)
+    if not axes or axes != list(range(axes[0], len(x.shape))) or not 0 <= epsilon < np.inf:
         return None
-    x = inputs_of(mean)[0]
-    return (x, len(axes)) if axes == list(range(axes[0], rank_of(x))) else None
+    op = (ops.LayerNormalization if centre else ops.RMSNormalization)(axis=-len(axes), epsilon=epsilon)
+    row = _last_sizes(graph, x)[-len(axes) :]  # the tuned kernels want a scale for each element of a row
+    if all(isinstance(size, int) for size in row):
+        return op(x, np.ones(row, x.dtype))
+    sizes = graph.sizes(row)
+    return op(x, np.ones((), x.dtype) if sizes is None else ops.ConstantOfShape(value=np.ones(1, x.dtype))(sizes))
 
 
-def _normalised(graph: Rewriter, node: Node, x: Tensor, radicand: Tensor | None) -> Answer:
-    """For x / sqrt(radicand)."""
-    total, y = graph.producer(radicand, ops.Add), node.outputs[0]
-    for variance, small in either_way(total) if total else ():
-        mean, epsilon = _mean(graph, variance), graph.scalar(small)
-        if mean is None or epsilon is None or not _is_square(graph, mean[0], x) or rank_of(x) != rank_of(y):
+@rule(lambda x, ones, scale, norm=_NORMS: norm(x, ones) * scale)
+def _scale(graph: Rewriter, x: Value, ones: Value, scale: Value, norm: Matched) -> Any:
+    data = graph.constant(ones)
+    is_unscaled = ones.tensor.fill == 1 or (data is not None and (data == 1).all())
+    return norm(x, scale) if is_unscaled and _is_weight_of(graph, scale, x, norm) else None
+
+
+@rule(lambda x, scale, bias, norm=ops.LayerNormalization: norm(x, scale) + bias)
+def _bias(graph: Rewriter, x: Value, scale: Value, bias: Value, norm: Matched) -> Any:
+    return norm(x, scale, bias) if _is_weight_of(graph, bias, x, norm) else None
+
+
+def _is_weight_of(graph: Rewriter, weight: Value, x: Value, norm: Matched) -> bool:
+    """Whether a value has one element for each in a row that is normalised, as the tuned kernels need."""
+    if not graph.is_exact and graph.constant(weight) is None:
+        return False
+    length = len(x.shape[norm.op.axis :])
+    row, extra = _last_sizes(graph, x)[-length:], len(weight.shape) - length
+    return len(weight.shape) <= len(x.shape) and graph.same_shape(weight.shape, (*[1] * extra, *row))
+
+
+def _last_sizes(graph: Rewriter, x: Value) -> tuple[Size, ...]:
+    """The last sizes of x that are the same in every run: all if the program is exact, or else at most one."""
+    if graph.is_exact:
+        return x.shape
+    width = _fixed_width(graph, x.tensor)
+    return (width,) if width else ()
+
+
+def _fixed_width(graph: Rewriter, x: Tensor) -> int | None:
+    """The size of the last axis, if an input or weights fix it. It survives broadcasting unless it is 1."""
+    pending, seen = [x], {x}
+    while pending:
+        tensor = pending.pop()
+        node, [*_, width] = graph.producers.get(tensor), (1, *(tensor.type.shape or ()))
+        if not isinstance(width, int) or width <= 1:
             continue
-        kind: type[ops.LayerNormalization | ops.RMSNormalization] = ops.RMSNormalization
-        if centred := graph.producer(x, ops.Sub):
-            source, centre = inputs_of(centred)
-            if _mean(graph, centre) == (source, mean[1]):
-                kind, x = ops.LayerNormalization, source
-        ones = new_constant("ones", np.ones(graph.width(x) or ()), FLOAT32)
-        return [new_node(node, kind(axis=-mean[1], epsilon=epsilon), [x, ones], y)]
+        if node is None:
+            return width
+        op, [first, second, *_] = node.op, [*map(graph.constant, node.inputs), None, None]
+        if type(op) is ops.Gather and first is not None and op.axis % first.ndim < first.ndim - 1:
+            return width
+        if isinstance(op, ops.MatMul | ops.Gemm | Linear) and second is not None and second.ndim == 2:
+            return width
+        if isinstance(op, (Unary, Binary, *_NORMS)):
+            pending += (operands := {each for each in node.inputs if each is not None} - seen)
+            seen |= operands
     return None
-
-
-def _affine(graph: Rewriter, node: Node, normalised: Tensor, operand: Tensor) -> Answer:
-    norm = graph.producer(normalised, ops.LayerNormalization, ops.RMSNormalization, readers=1)
-    if norm is None or len(inputs_of(norm)) > 2 or graph.constant(operand) is None:
-        return None
-    x, scale = inputs_of(norm)
-    if rank_of(operand) > rank_of(x):
-        return None
-    sizes = (graph.width(x), *(shape_of(x)[-2::-1] if graph.is_exact else ()))
-    for axis, size in enumerate(reversed(operand.type.static_shape)):
-        if size != 1 and not (axis < len(sizes) and isinstance(sizes[axis], int) and sizes[axis] == size):
-            return None
-    if type(node.op) is ops.Add:
-        has_bias = type(norm.op) is ops.LayerNormalization
-        return [new_node(norm, norm.op, [x, scale, operand], node.outputs[0])] if has_bias else None
-    old = graph.constant(scale)
-    return [new_node(norm, norm.op, [x, operand], node.outputs[0])] if old is not None and (old == 1).all() else None

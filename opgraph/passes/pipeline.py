@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from opgraph import ops
 from opgraph.backends.choice import Settings, kernels_for
 from opgraph.backends.device import find_device
 from opgraph.errors import UnsupportedError, printable
 from opgraph.infer.foreign import Foreign
-from opgraph.ir import Node, Program
+from opgraph.ir import Program
 from opgraph.passes.activations import recognise_activations
 from opgraph.passes.attention import recognise_attention
 from opgraph.passes.batch_norm import fold_batch_norm
 from opgraph.passes.epilogue import absorb_epilogues
 from opgraph.passes.fold import fold_constants
 from opgraph.passes.fuse import fuse_elementwise
-from opgraph.passes.inline import inline_formulas
+from opgraph.passes.inline import inline_expansions
 from opgraph.passes.layout import keep_channels_last
 from opgraph.passes.linear import make_linear
 from opgraph.passes.moves import simplify_moves, uncover_transposes
 from opgraph.passes.norms import recognise_norms
 from opgraph.passes.prune import prune
-from opgraph.passes.rewriting import MayTouch, inputs_of
-from opgraph.passes.simplify import simplify
+from opgraph.passes.redundant import remove_redundant
+from opgraph.passes.rewriting import Rewriter
+from opgraph.passes.target import DeviceTarget
 
-_PASSES = (
-    simplify,
+PASSES = (
+    remove_redundant,
     make_linear,  # before folding, which would copy the weights that are read through a Transpose
     fold_constants,
     fold_batch_norm,
@@ -40,44 +42,36 @@ _PASSES = (
     simplify_moves,
     fuse_elementwise,
 )
-_CPU_ONLY = (make_linear, recognise_attention, keep_channels_last, absorb_epilogues)
 
 
-def lower(program: Program, settings: Settings) -> Program:
+def lower(program: Program, settings: Settings, passes: Sequence[Callable[[Rewriter], None]] = PASSES) -> Program:
+    """The program that the executor runs: with expansions inlined and, if it is `tuned`, rewritten for the device."""
     kind = find_device(settings.device).kind
     program = prune(program)
-    for node in program.nodes:
-        if isinstance(node.op, Foreign):
-            raise UnsupportedError(printable(f"{node.label} cannot run: {node.op.why}"))
-
-    def has_kernel(node: Node) -> bool:
-        return bool(kernels_for(node.op.op_name, kind, settings))
-
-    program = prune(inline_formulas(program, keep=has_kernel))
-    if not settings.tuned or not _ranks_hold(program):
+    _refuse_foreign(program)
+    program = inline_expansions(program, keep=lambda op: bool(kernels_for(op.op_name, kind, settings)))
+    if not settings.tuned or not ranks_hold(program):
         return program
-    may_touch = _touchable(settings)
-    for run_pass in _PASSES:
-        if kind == "cpu" or run_pass not in _CPU_ONLY:
-            program = run_pass(program, may_touch)
-    return program
+    graph = Rewriter(program, DeviceTarget(settings))
+    for run_pass in passes:
+        run_pass(graph)
+    return graph.program()
 
 
-def _touchable(settings: Settings) -> MayTouch:
-    """The passes neither replace nor make a node whose kernel is the user's choice, or the user's own."""
+def _refuse_foreign(program: Program) -> None:
+    """Refuse a program that needs nodes which opgraph cannot run, naming the first and counting all."""
+    if foreign := [node for node in program.nodes if isinstance(node.op, Foreign)]:
+        message = f"{foreign[0].label} cannot run: {foreign[0].op.why}"
+        # A node that only lacks the dtype of such a node's result is not itself at fault.
+        counts = Counter(node.op.op_name for node in foreign if not node.op.why.startswith("the dtype of an input"))
+        listed = ", ".join(f"{name} ({count})" for name, count in counts.most_common())
+        raise UnsupportedError(printable(message + f"\n  All that cannot run: {listed}" * (counts.total() > 1)))
 
-    @functools.cache
-    def is_ours(op_name: str) -> bool:
-        return op_name not in settings.kernels and not settings.lookup(op_name).users_kernels
 
-    return lambda node: node.is_settled and is_ours(node.op.op_name)
+def ranks_hold(program: Program) -> bool:
+    """Whether the ranks are right even in a run that breaks an assumption, as the passes need.
 
-
-def _ranks_hold(program: Program) -> bool:
-    """The passes trust ranks. A Squeeze without axes takes its rank from sizes, which an assumption can change."""
-    for node in program.nodes if program.assumptions else ():
-        if type(node.op) is ops.Squeeze and node.is_settled:
-            x, *axes = inputs_of(node)
-            if not axes and not x.is_known:  # exporters squeeze a size out of a vector of one
-                return False
-    return True
+    A Squeeze without axes takes its rank from sizes. Exporters write one on a known vector of one size, which is safe.
+    """
+    squeezes = (node.inputs for node in program.nodes if type(node.op) is ops.Squeeze and node.is_settled)
+    return not program.assumptions or all(axes is not None or (x and x.is_known) for x, axes in squeezes)

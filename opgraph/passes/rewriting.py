@@ -1,224 +1,196 @@
-"""What the passes share: one walk over the nodes, in which a rule may replace each.
+"""Rules, and the rewriter that applies them to a program.
 
 A run that breaks an assumption has other sizes than the formulas say, and other values where those come from sizes.
-So a rule may rest on dtypes, ranks and `constant`; on sizes only if the program `is_exact`, or through `width`.
+So a rule may rest on dtypes, ranks and constants, but on sizes only if the program `is_exact`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from opgraph import dims, ops
-from opgraph.backends.device import HostArray
-from opgraph.dims import Facts, Size, Truth
-from opgraph.infer import Primitive
+from opgraph import dims
+from opgraph.builder import Value
+from opgraph.dims import Size, Truth
+from opgraph.dtypes import INT64
 from opgraph.infer.engine import infer_node
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Node, Program, Shape, Tensor, TensorType
-from opgraph.ops.elementwise import Binary, Unary
-from opgraph.ops.tuned import Linear
-from opgraph.passes.prune import prune
+from opgraph.ir import Node, Program, Tensor, TensorType
+from opgraph.ir.elements import as_elements
+from opgraph.passes.patterns import Pattern, Sketch, Wiring, graph_over, nodes_of, traced
+from opgraph.passes.prune import checked_symbols
+from opgraph.passes.target import Target
 
-MayTouch: TypeAlias = Callable[[Node], bool]
-
-VIEWS = (ops.Flatten, ops.Reshape, ops.Squeeze, ops.Unsqueeze)
+# New nodes, and the tensors that stand for a node's outputs from now on. None leaves the node as it is.
+Change: TypeAlias = tuple[Sequence[Node], Sequence[Tensor]] | None
 
 
 @attrs.frozen
-class Same:
-    """A rule's answer when these tensors hold what the node's outputs would."""
+class Rule:
+    """A pattern, and a function that builds its replacement or returns None to decline the match.
 
-    tensors: Sequence[Tensor]
+    That function takes any of the pattern's parameters by name, and also `graph`, the rewriter, and `y`, the value
+    to replace. What it returns must have the type of `y`, and must require nothing new of the sizes.
+    """
 
-
-# Or a rule gives nodes that make the very same output tensors; or None, to leave the node as it is.
-Answer: TypeAlias = Same | Sequence[Node] | None
-Rule: TypeAlias = Callable[["Rewriter", Node], Answer]
-
-
-def rewrite(program: Program, may_touch: MayTouch, rule: Rule) -> Program:
-    """Offer each node to the rule, which sees the nodes before it as they have been rewritten."""
-    with np.errstate(all="ignore"):  # arithmetic on weights is as silent as it is in a run
-        return Rewriter(program, may_touch).run(rule)
-
-
-class Rewriter:
-    def __init__(self, program: Program, may_touch: MayTouch) -> None:
-        self.program, self._may_touch = program, may_touch
-        self._nodes: list[Node] = []
-        self._producers: dict[Tensor | None, Node] = {}
-        self._widths: dict[Tensor | None, int] = {}
-        self._readers = Counter([tensor for node in program.nodes for tensor in node.inputs])
-        self._readers.update(program.outputs.values())
-
-    def run(self, rule: Rule) -> Program:
-        aliases: dict[Any, Tensor] = {}
-        changed = False
-        for node in self.program.nodes:
-            if aliases and not aliases.keys().isdisjoint(node.inputs):
-                node = attrs.evolve(node, inputs=tuple(aliases.get(tensor, tensor) for tensor in node.inputs))
-            answer = rule(self, node) if self._may_touch(node) else None
-            if isinstance(answer, Same):
-                for old, new in zip(node.outputs, answer.tensors, strict=True):
-                    aliases[old] = new
-                    self._readers[new] += self._readers.pop(old, 0)
-            elif answer is None or not all(map(self._may_touch, answer)):
-                self._add(node)
-                continue
-            else:
-                for made in answer:
-                    self._readers.update(made.inputs)
-                    self._add(made)
-            self._release(node)
-            changed = True
-        if not changed:
-            return self.program
-        outputs = {name: aliases.get(tensor, tensor) for name, tensor in self.program.outputs.items()}
-        return prune(attrs.evolve(self.program, nodes=tuple(self._nodes), outputs=outputs))
+    pattern: Callable[[], Pattern]
+    replacement: Callable[..., Value | None]
 
     @functools.cached_property
-    def is_exact(self) -> bool:
-        """Whether the formulas hold in every run: nothing is assumed, and the feeds' shapes bind every symbol."""
-        sizes = [size for tensor in self.program.inputs for size in tensor.type.shape or ()]
-        return not self.program.assumptions and dims.symbols_of(*sizes) <= set(map(str, sizes))
+    def takes(self) -> list[str]:
+        return list(inspect.signature(self.replacement).parameters)
 
-    def producer(self, tensor: Tensor | None, *kinds: type[Primitive], readers: int | None = None) -> Node | None:
-        """The node that makes a tensor, if it is of one of these kinds, and the tensor is read just so many times."""
-        node = self._producers.get(tensor)
-        if node is None or type(node.op) not in kinds or len(node.outputs) > 1 or not self._may_touch(node):
-            return None
-        return node if readers in (None, self._readers[tensor]) else None
 
-    def constant(self, tensor: Tensor | None) -> HostArray | None:
-        """The data of a tensor that no node makes."""
-        return None if tensor is None or tensor in self._producers else tensor.data
+def rule(pattern: Callable[..., Any], **options: Any) -> Callable[[Callable[..., Any]], Rule]:
+    """Decorate the function that replaces a pattern. The options are those of `Pattern`."""
+    return functools.partial(Rule, functools.partial(traced, pattern, **options))
 
-    def scalar(self, tensor: Tensor | None) -> float | None:
-        """The only element of a constant."""
-        data = self.constant(tensor)
-        return float(data.item()) if data is not None and data.size == 1 else None
 
-    def width(self, tensor: Tensor) -> int | None:
-        """The size of the last axis, if it is the same in every run."""
-        last = shape_of(tensor)[-1] if tensor.type.shape else None
-        if isinstance(last, int) and (self.is_exact or tensor not in self._producers):
-            return last
-        return self._widths.get(tensor)
+def shaped(value: Value, shape: Sequence[Size]) -> Value:
+    """State the shape of a new value inside a replacement, which saves inferring it."""
+    value.tensor.type = TensorType(value.dtype, tuple(shape))
+    return value
+
+
+class Rewriter(Wiring):
+    """A program that passes change one after another. A node goes as soon as nothing reads it."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__(program, target.may_touch)
+        self.target, self.source = target, program
+        self.nodes, self.outputs = list(program.nodes), dict(program.outputs)
+        self.kinds = {type(node.op) for node in self.nodes}  # of all nodes that it has had, to skip rules quickly
+        self.sketch = graph_over(Sketch())  # where rules build their replacements
+        self.sketch.is_formula = True
+        checked = checked_symbols(program)
+        self.readers.update(node.outputs[0] for node in self.nodes if not checked.isdisjoint(node.unknowns))
+        sizes = [size for tensor in program.inputs for size in tensor.type.shape or ()]
+        # The formulas hold in every run if nothing is assumed, and the feeds' shapes give every symbol.
+        self.is_exact = not program.assumptions and dims.symbols_of(*sizes) <= set(map(str, sizes))
+
+    def program(self) -> Program:
+        return attrs.evolve(self.source, nodes=tuple(self.nodes), outputs=dict(self.outputs))
+
+    @functools.cached_property
+    def knowledge(self) -> Knowledge:
+        return Knowledge.of(self.source)
 
     def proves(self, truth: Truth) -> bool:
-        """Whether it holds in every run that keeps the assumptions."""
-        return truth if isinstance(truth, bool) else self._facts.proves(truth)
+        """Whether a condition holds in every run that keeps the assumptions."""
+        return truth if isinstance(truth, bool) else self.knowledge.facts.proves(truth)
 
     def same_shape(self, a: Sequence[Size], b: Sequence[Size]) -> bool:
         return len(a) == len(b) and all(dims.same(x, y) or self.proves(x == y) for x, y in zip(a, b))
 
-    @functools.cached_property
-    def _facts(self) -> Facts:
-        return Knowledge.of(self.program).facts
+    def sizes(self, shape: Sequence[Size]) -> Value | None:
+        """A shape as an operand that needs no node. None if it is symbolic, and the target cannot evaluate it."""
+        if not (symbols := dims.symbols_of(*shape)):
+            return self.sketch.constant(np.array(shape, INT64))
+        if not self.target.is_executor or not self.is_exact or not symbols.isdisjoint(self.source.unknowns):
+            return None
+        type = TensorType(INT64, (len(shape),))
+        return Value(self.sketch, Tensor("shape", type, elements=as_elements(shape), is_known=True))
 
-    def _add(self, node: Node) -> None:
-        self._nodes.append(node)
-        for tensor in node.outputs:
-            self._producers[tensor] = node
-        if not self.is_exact and (width := self._width_made_by(node)):
-            self._widths[node.outputs[0]] = width
+    def find(self, pattern: Callable[..., Any], value: Value) -> dict[str, Any] | None:
+        """What the parameters of a pattern stand for, if it computes the value. Others may read its nodes too."""
+        sought = traced(pattern, shared=True)
+        bound = next(sought.matches(self, value.tensor), None)
+        return bound and sought.arguments(self, bound, self.sketch)
 
-    def _width_made_by(self, node: Node) -> int | None:
-        """Weights fix a width, and it survives broadcasting unless it is 1."""
-        inputs, op = inputs_of(node), node.op
-        if isinstance(op, Unary | Binary | ops.LayerNormalization | ops.RMSNormalization):
-            return next((width for width in map(self.width, inputs) if width and width > 1), None)
-        if type(op) is ops.Gather and (table := self.constant(inputs[0])) is not None:
-            return table.shape[-1] if op.axis % table.ndim < table.ndim - 1 else None
-        if isinstance(op, ops.MatMul | ops.Gemm | Linear) and rank_of(inputs[1]) == 2:
-            last = shape_of(node.outputs[0])[-1:]
-            if last and isinstance(last[0], int) and last[0] > 1 and self.constant(inputs[1]) is not None:
-                return last[0]
+    def apply(self, *rules: Rule, again: bool = True) -> None:
+        """At each node, apply the first rule that matches and makes only nodes that the target can run."""
+        by_kind: dict[type, list[tuple[Pattern, Rule]]] = {}
+        for each in rules:
+            pattern = each.pattern()
+            for kind in pattern.ends_in:
+                by_kind.setdefault(kind, []).append((pattern, each))
+
+        def first_change(node: Node) -> Change:
+            before = [type(source.op) for source in map(self.producers.get, node.inputs) if source]
+            for pattern, each in by_kind[type(node.op)]:
+                may_match = pattern.follows is None or not pattern.follows.isdisjoint(before)
+                if may_match and pattern.needs <= self.kinds and (change := self._try(pattern, each, node)):
+                    return change
+            return None
+
+        if any(pattern.needs <= self.kinds for kind in self.kinds for pattern, _ in by_kind.get(kind, ())):
+            self.walk(first_change, by_kind, again)
+
+    def walk(self, visit: Callable[[Node], Change], kinds: Container[type] | None = None, again: bool = False) -> None:
+        """Offer `visit` each node of these classes that may be touched, in order; with `again`, the new ones too."""
+        aliases: dict[Any, Tensor] = {}
+        pending, kept = self.nodes[::-1], []
+        with np.errstate(all="ignore"):  # arithmetic on weights is as silent as it is in a run
+            while pending:
+                node = pending.pop()
+                if aliases and not aliases.keys().isdisjoint(node.inputs):
+                    node = attrs.evolve(node, inputs=tuple([aliases.get(x, x) for x in node.inputs]))
+                    self.producers.update(dict.fromkeys(node.outputs, node))
+                is_offered = (kinds is None or type(node.op) in kinds) and self.may_touch(node)
+                if not is_offered or (change := visit(node)) is None:
+                    kept.append(node)
+                    continue
+                made, results = change
+                self._replace(node, made, results)
+                aliases.update([(old, new) for old, new in zip(node.outputs, results) if old is not new])
+                if again:
+                    pending += reversed(made)
+                else:
+                    kept += made
+        self.nodes = [node for node in kept if node.outputs[0] in self.producers]
+        self.outputs = {name: aliases.get(tensor, tensor) for name, tensor in self.outputs.items()}
+
+    def _try(self, pattern: Pattern, applied: Rule, node: Node) -> Change:
+        for y in node.outputs:
+            for bound in pattern.matches(self, y):
+                self.sketch.draft.nodes.clear()
+                given = pattern.arguments(self, bound, self.sketch)
+                given["graph"], given["y"] = self, Value(self.sketch, y)
+                result = applied.replacement(*[given[name] for name in applied.takes])
+                if result is not None and (made := self._finished(result.tensor, y, nodes_of(bound))) is not None:
+                    is_new = any(y in each.outputs for each in made)
+                    return made, [result.tensor if each is y and not is_new else each for each in node.outputs]
         return None
 
-    def _release(self, node: Node) -> None:
-        """A node that is gone reads nothing, nor do those that only it needed."""
+    def _finished(self, result: Tensor, y: Tensor, matched: Sequence[Node]) -> list[Node] | None:
+        """The sketch's nodes, named and typed, with `y` for the result. None if the target cannot run them."""
+        made = []
+        for sketched in self.sketch.draft.nodes:
+            op, [output] = sketched.op, sketched.outputs
+            model = next((node for node in matched if type(node.op) is type(op)), matched[0])
+            left_out = [None] * (len(op.signature.inputs) - len(sketched.inputs) - op.signature.inputs[-1].variadic)
+            inputs = (*sketched.inputs, *left_out)
+            if output is not result:
+                if output.type.shape is None:
+                    [inferred] = infer_node(self.knowledge, op, inputs, model.name).outputs
+                    for field in attrs.fields(Tensor):
+                        setattr(output, field.name, getattr(inferred, field.name))
+                output.name = y.name
+            made.append(Node(model.name, op, inputs, (y if output is result else output,), model.origin))
+        return made if all(map(self.target.may_make, made)) else None
+
+    def _replace(self, node: Node, made: Sequence[Node], results: Sequence[Tensor]) -> None:
+        """Update the wiring, and drop the nodes that only the replaced one needed."""
+        for old, new in zip(node.outputs, results, strict=True):
+            del self.producers[old]
+            self.readers[new] += self.readers.pop(old, 0) if new is not old else 0
+        for each in made:
+            self.kinds.add(type(each.op))
+            for tensor in each.inputs:
+                self.readers[tensor] += 1
+            for tensor in each.outputs:
+                self.producers[tensor] = each
         gone = [node]
         while gone:
             for tensor in gone.pop().inputs:
-                self._readers[tensor] -= 1
-                source = self._producers.get(tensor)
-                if source and not any(self._readers[output] for output in source.outputs):
+                self.readers[tensor] -= 1
+                source = None if self.readers[tensor] else self.producers.get(tensor)
+                if source and not any(self.readers[output] for output in source.outputs):
                     gone.append(source)
-
-
-class Steps:
-    """The nodes that replace one, where inference is to type the tensors between them. They must require nothing."""
-
-    def __init__(self, replaced: Node) -> None:
-        self._replaced = replaced
-        self._nodes: list[Node] = []
-
-    def add(self, op: Primitive, *inputs: Tensor | None) -> Tensor:
-        self._nodes.append(infer_node(Knowledge(), op, inputs, self._replaced.name, origin=self._replaced.origin))
-        return self._nodes[-1].outputs[0]
-
-    def finish(self, op: Primitive, *inputs: Tensor | None) -> list[Node]:
-        """All the nodes, of which this last one makes the replaced node's output."""
-        return [*self._nodes, new_node(self._replaced, op, inputs, self._replaced.outputs[0])]
-
-
-def inputs_of(node: Node) -> list[Tensor]:
-    """The inputs that were not left out."""
-    return [tensor for tensor in node.inputs if tensor is not None]
-
-
-def either_way(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
-    """The two operands of a commutative operator, in both orders."""
-    a, b = inputs_of(node)
-    yield from ((a, b), (b, a))
-
-
-def shape_of(tensor: Tensor) -> Shape:
-    """Around a settled node, every rank is known."""
-    return tensor.type.shape or ()
-
-
-def rank_of(tensor: Tensor) -> int:
-    return len(shape_of(tensor))
-
-
-def new_constant(name: str, data: Any, dtype: Any = None) -> Tensor:
-    array = np.asarray(data, dtype, order="C").view()
-    array.flags.writeable = False
-    return Tensor.constant(name, array)
-
-
-def new_node(beside: Node, op: Primitive, inputs: Sequence[Tensor | None], output: Tensor) -> Node:
-    """A node that takes its name and origin from one that it helps to replace."""
-    left_out = [None] * (len(op.signature.inputs) - len(inputs)) if not op.signature.inputs[-1].variadic else []
-    return Node(beside.name, op, (*inputs, *left_out), (output,), beside.origin)
-
-
-def like(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
-    """A new tensor of the same name and dtype."""
-    return Tensor(tensor.name, TensorType(tensor.type.dtype, tuple(shape)))
-
-
-def permutation(transpose: Node) -> tuple[int, ...]:
-    perm = transpose.op.perm
-    return tuple(reversed(range(rank_of(transpose.outputs[0]))) if perm is None else perm)
-
-
-def permuted(items: Sequence[Any], perm: Sequence[int]) -> tuple[Any, ...]:
-    return tuple(items[axis] for axis in perm)
-
-
-def reduced_axes(graph: Rewriter, reduction: Node) -> list[int] | None:
-    """Sorted, and counted from the front. None if they are not constant."""
-    x, *rest = inputs_of(reduction)
-    given = graph.constant(rest[0]) if rest else np.empty(0, int)
-    if given is None:
-        return None
-    return sorted(axis % rank_of(x) for axis in reduction.op.chosen_axes(given.ravel().tolist(), rank_of(x)))
+                    for output in source.outputs:
+                        del self.producers[output]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel, in_float32, ufunc_kernels
+from opgraph.backends.array.common import array_kernel, in_float32, select, ufunc_kernels
 from opgraph.backends.array.erf import erf
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.backends.kernel import KernelMod, TensorInfo
@@ -40,15 +41,21 @@ class Pow(KernelMod):
             a = a.astype(accumulator(a.dtype), copy=False)
             xp.copyto(out, a * a * a, casting="unsafe")
         elif self._exponent == 0.5 and a.dtype in FLOATS:
-            xp.sqrt(a, out=out)
+            xp.sqrt(_as_base_of_root(xp, a), out=out)
         else:
             xp.copyto(out, _power(xp, a, b), casting="unsafe")
+
+
+def _as_base_of_root(xp: ArrayModule, a: Array, is_half: Array | bool = True) -> Array:
+    """The base a, with 0 for -0 and inf for -inf, where the exponent is a half. Its square root is then C's pow."""
+    return select(xp, is_half & ((a == 0) | (a == -math.inf)), xp.abs(a), a)
 
 
 def _power(xp: ArrayModule, a: Array, b: Array) -> Array:
     if a.dtype in FLOATS or b.dtype in FLOATS:
         dtype = accumulator(a.dtype) if a.dtype == b.dtype else FLOAT64
-        return xp.power(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        return xp.power(_as_base_of_root(xp, a, b == 0.5), b)  # NumPy takes a square root for a broadcast 0.5
     # Unsigned powers wrap to the same bits, and a negative exponent keeps its parity, which is all that -1 needs.
     wrapped = xp.power(a.astype(xp.uint64), b.astype(xp.uint64))
     return wrapped * ((b >= 0) | (xp.abs(a) == 1))

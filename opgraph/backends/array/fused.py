@@ -1,4 +1,4 @@
-"""A fused chain as the plain kernels of its links, one after another: for tensors too small to compile for."""
+"""A fused chain as the plain kernels of its links, one after another."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from opgraph.backends.array.common import array_kernel
 from opgraph.backends.choice import Candidates, Settings
 from opgraph.backends.device import Array, Stream
 from opgraph.backends.kernel import KernelMod, TensorInfo
-from opgraph.dtypes import FLOAT32
 from opgraph.ir import Node, Tensor, TensorType
 from opgraph.ops.fused import Fused
 
@@ -24,25 +23,42 @@ class Chain(KernelMod):
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         built_in = {link.op.op_name: "array" for link in self.op.links}  # whatever has been registered since the fusion
-        plain, tensor = Settings(self.device.name, kernels=built_in), Tensor("", TensorType(FLOAT32, None))
-        self._candidates, self._places = [], []
-        for result, link in enumerate(self.op.links, len(inputs)):
+        plain, tensor = Settings(self.device.name, kernels=built_in), Tensor("", TensorType(outputs[0].dtype, None))
+        self._candidates = []
+        for link in self.op.links:
             operands = tuple(None if number is None else tensor for number in link.operands)
             self._candidates.append(Candidates(Node(link.name, link.op, operands, (tensor,)), plain, self.compile))
-            # From all values and a final None, a link's operands and then its result.
-            self._places.append(operator.itemgetter(*[-1 if n is None else n for n in link.operands], result))
+        self._last_reader = {number: link for link in self.op.links for number in link.operands}
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
-        values, rank = list(inputs), len(outputs[0].shape)
+        """Links take turns with the workspace, so a long chain needs no more memory than its nodes would."""
+        [y], values = outputs, list(inputs)
+        # Where each value is among the inputs, the workspace, the output and a final None.
+        places: dict[int | None, int] = {None: -1} | {number: number for number in range(len(inputs))}
+        workspace: list[TensorType] = []
+        free: dict[tuple[int, ...], list[int]] = {}
         self._links: list[tuple[KernelMod, Any, Callable[[Any], tuple[Array, ...]]]] = []
-        for link, candidates, places in zip(self.op.links, self._candidates, self._places):
+        for link, candidates in zip(self.op.links, self._candidates):
             operands = [None if number is None else values[number] for number in link.operands]
-            shape = np.broadcast_shapes(*[x.shape for x in operands if x])
-            values.append(TensorInfo(FLOAT32, shape[len(shape) - rank :] if len(shape) > rank else shape))
+            shapes = {x.shape for x in operands if x}
+            shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+            shape = shape[max(len(shape) - len(y.shape), 0) :]
+            if link is self.op.links[-1]:
+                place = -2
+            elif free.get(shape):
+                place = free[shape].pop()
+            else:
+                place = len(inputs) + len(workspace)
+                workspace.append(TensorType(y.dtype, shape))
+            places[len(values)] = place
+            values.append(TensorInfo(y.dtype, shape))
+            for number in set(link.operands):
+                if number is not None and number >= len(inputs) and self._last_reader[number] is link:
+                    free.setdefault(values[number].shape, []).append(places[number])
             kernel = candidates.resized(operands, values[-1:]).kernel
             ufunc = getattr(self.device.xp, kernel.ufunc) if hasattr(kernel, "ufunc") else None
-            self._links.append((kernel, ufunc, places))
-        return [TensorType(FLOAT32, x.shape) for x in values[len(inputs) : -1]]
+            self._links.append((kernel, ufunc, operator.itemgetter(*[places[n] for n in link.operands], place)))
+        return workspace
 
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream

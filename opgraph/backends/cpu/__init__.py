@@ -11,6 +11,7 @@ from opgraph.backends.cpu import (  # noqa: F401
     moving,
     normalization,
     pooling,
+    rotary,
     unique,
     winograd,
 )

@@ -66,7 +66,7 @@ class Windowed(Product):
         return [*tasks, self.product((x, packed, y), with_spares(pixels), length, filters, residual=residual, **layout)]
 
 
-@numba_kernel("_Conv")
+@numba_kernel("_Conv", dtypes=[FLOAT32])
 class Conv(Windowed, WeightedProduct):
     def is_depthwise(self, w: tuple[int, ...]) -> bool:
         return bool(w[1] == 1 < w[0] == self.op.group)
@@ -104,7 +104,7 @@ def grid(*axes: tuple[int, int]) -> HostArray:
     return offsets
 
 
-@numba_kernel("_MaxPool")
+@numba_kernel("_MaxPool", dtypes=[FLOAT32])
 class MaxPool(NativeKernel):
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         [x], [y] = inputs, outputs
@@ -115,7 +115,7 @@ class MaxPool(NativeKernel):
         return [Task("channels_last:max_pool", x.shape[0] * rows.count, 2 * x.size, arguments)]
 
 
-@numba_kernel("_GlobalAveragePool")
+@numba_kernel("_GlobalAveragePool", dtypes=[FLOAT32])
 class GlobalAveragePool(NativeKernel):
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         [x], [y] = inputs, outputs

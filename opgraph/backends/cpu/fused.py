@@ -9,21 +9,25 @@ import numpy as np
 
 from opgraph.backends.broadcasting import collapsed_axes
 from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel
+from opgraph.backends.expressions import Code, code_of
 from opgraph.backends.kernel import TensorInfo
-from opgraph.ops.fused import Code, Fused
+from opgraph.dtypes import FLOAT32
+from opgraph.ops.fused import Fused
 
 _UNIT = 64  # elements: whole vectors, and whole cache lines
 
 # A row is a stretch of the innermost axis. Rows along the second axis follow one another with no division.
 _SOURCE = """
 import numpy as np
-from opgraph.backends.cpu.loops.functions import erf, exp, gated, gelu, gelu_tanh, maximum, minimum, sigmoid, tanh
+from opgraph.backends.cpu.loops.functions import (
+    erf, exp, gated, gelu, gelu_tanh, maximum, minimum, nan_for_minus_inf, pow_half, sigmoid, tanh
+)
 from opgraph.backends.cpu.native.simd import (
     LANES, absolute, inline, load, load_first, loop, splat, sqrt, store, store_first, where
 )
 
 @inline
-def formula({parameters}):
+def expression({parameters}):
     zero, one = splat(np.float32(0)), splat(np.float32(1))
     {assignments}
     return {result}
@@ -45,9 +49,9 @@ def chain(start, stop, worker, out, size, length, axes, rank, {arguments}):
             whole = count - count % LANES
             {start_row}
             for i in range(0, whole, LANES):
-                store(out, at + i, formula({whole_operands}))
+                store(out, at + i, expression({whole_operands}))
             if whole < count:
-                store_first(out, at + whole, count - whole, formula({last_operands}))
+                store_first(out, at + whole, count - whole, expression({last_operands}))
             at, row, column = at + count, row + 1, 0
             if at == end:
                 break
@@ -56,17 +60,17 @@ def chain(start, stop, worker, out, size, length, axes, rank, {arguments}):
 """
 
 
-@numba_kernel("_Fused")
+@numba_kernel("_Fused", dtypes=[FLOAT32])
 class Chain(NativeKernel):
     op: Fused
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        [y] = outputs
+        [y], (code, constants) = outputs, code_of(self.op)
         (length, *moving), *outer = collapsed_axes(y.shape, [x.shape for x in inputs])
         axes = np.array(outer or [[1] * (1 + len(inputs))], np.int64)
-        arguments = (y, y.size, length, axes, len(axes), *inputs, *self.op.constants)
+        arguments = (y, y.size, length, axes, len(axes), *inputs, *constants)
         cost = y.size * (sum(moving) + len(self.op.links))
-        return [Task("fused:chain", -(-y.size // _UNIT), cost, arguments, source=_source(self.op.code, tuple(moving)))]
+        return [Task("fused:chain", -(-y.size // _UNIT), cost, arguments, source=_source(code, tuple(moving)))]
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from opgraph.backends.cpu.loops.functions import clip, gated, gelu, gelu_tanh, sigmoid
 from opgraph.backends.cpu.loops.matrix_words import GELU, GELU_TANH, HARDSWISH, SILU
 from opgraph.backends.cpu.loops.rows import load_part, store_part
-from opgraph.backends.cpu.native.simd import Ptr, Vec, fma, inline
+from opgraph.backends.cpu.native.simd import Ptr, Vec, fma, inline, where
 
 
 @inline
@@ -23,8 +25,10 @@ def finish(
     if has_residual:
         sums += load_part(residual, index, count)
     if not activation:
-        sums = clip(sums, low, high)
-    elif activation == GELU:
+        store_part(y, index, count, clip(sums, low, high))
+        return
+    sums = where(sums == -math.inf, low, sums)  # `low` is NaN if the graph spelled the activation out, and else -inf
+    if activation == GELU:
         sums = gelu(sums)
     elif activation == GELU_TANH:
         sums = gelu_tanh(sums)

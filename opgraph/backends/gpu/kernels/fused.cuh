@@ -2,8 +2,8 @@
 #pragma once
 #include "common.cuh"
 
-// The names that the table of formulas uses.
-namespace formula {
+// The names that the table in expressions.py uses.
+namespace expression {
 
 constexpr float zero = 0, one = 1, finite_min = -3.40282347e38f;
 
@@ -16,13 +16,15 @@ __device__ inline float exp(float x) { return expf(x); }
 __device__ inline float erf(float x) { return erff(x); }
 __device__ inline float tanh(float x) { return tanhf(x); }
 __device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+__device__ inline float pow_half(float x) { return x < finite_min ? -x : fabsf(sqrtf(x)); }  // as C's pow(x, 0.5)
+__device__ inline float nan_for_minus_inf(float x) { return where(x < finite_min, x * zero, x); }
 
 // x * gate, where a gate of 0 closes on -inf too.
 __device__ inline float gated(float x, float gate) { return maximum(x, finite_min) * gate; }
 __device__ inline float gelu(float x) { return gated(x, 0.5f * erfcf(-0.707106781f * x)); }
 __device__ inline float gelu_tanh(float x) { return gated(x, sigmoid(1.59576912f * x * (1 + 0.044715f * x * x))); }
 
-}  // namespace formula
+}  // namespace expression
 
 constexpr int max_axes = 6;
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from opgraph.backends.broadcasting import collapsed_axes
+from opgraph.backends.expressions import Code, code_of
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel, cuda_kernel
-from opgraph.backends.gpu.launcher import CudaKernel
-from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel
+from opgraph.backends.gpu.launcher import CudaKernel, Instance
+from opgraph.backends.kernel import SMALL_TENSOR, Decline, TensorInfo
+from opgraph.backends.registration import TUNED, register_kernel
 from opgraph.dtypes import FLOAT32
-from opgraph.ops.fused import SMALL, Code, Fused
+from opgraph.ops.fused import Fused
 
 _MAX_AXES = 6  # as in fused.cuh
 
 _SOURCE = """
 #include "../kernels/fused.cuh"
 
-namespace formula {{
+namespace expression {{
 __device__ inline float apply({parameters}) {{
     {assignments}
     return {result};
@@ -30,19 +32,19 @@ template <int N> __global__ void chain(float* out, u32 packs, Layout<{inputs}> l
         u32 offsets[{inputs}] = {{}};
         layout.locate(pack * N, offsets);
         {fetches}
-        store(out + pack * N, make_pack<float, N>([&](int i) {{ return formula::apply({operands}); }}));
+        store(out + pack * N, make_pack<float, N>([&](int i) {{ return expression::apply({operands}); }}));
     }});
 }}
 """
 
 
-@cuda_kernel("_Fused")
+@register_kernel("_Fused", device="gpu", dtypes=[FLOAT32], priority=TUNED, name="cuda")
 class Chain(SlabKernel):
     op: Fused
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         [y] = outputs
-        if y.size < SMALL and not self.forced:
+        if y.size < SMALL_TENSOR and not self.forced:
             raise Decline("the tensors are too small to be worth compiling for")
         axes = collapsed_axes(y.shape, [x.shape for x in inputs])
         if len(axes) > _MAX_AXES:
@@ -52,10 +54,14 @@ class Chain(SlabKernel):
         fields = [field for size, *strides in axes for field in (*base.divisor(size), *strides)]
         self.layout = base.struct(len(axes), *fields, *[0] * (len(fields) // len(axes) * (_MAX_AXES - len(axes))))
 
+    def instances(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Iterable[Instance]:
+        return [generate(code_of(self.op)[0])[packing] for packing in (1, base.pack_size(FLOAT32))]
+
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         packs = outputs[0].size // self.packing
-        kernel = generate(self.op.code)[self.packing]
-        yield kernel.bind(*base.per_item(packs), *outputs, packs, self.layout, *inputs, *self.op.constants)
+        code, constants = code_of(self.op)
+        kernel = generate(code)[self.packing]
+        yield kernel.bind(*base.per_item(packs), *outputs, packs, self.layout, *inputs, *constants)
 
 
 @functools.lru_cache(maxsize=256)

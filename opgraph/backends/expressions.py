@@ -1,0 +1,110 @@
+"""The source text that the generated kernels compute each elementwise operator with."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+
+import attrs
+
+from opgraph.ir import Node, Tensor
+from opgraph.ops.fused import Fused
+
+_SWISH = "gated({0}, sigmoid({0} * {alpha}))"
+_HARD_GATE = "minimum(maximum({0} / 6 + one / 2, zero), one)"
+
+# Each is both a Python expression on vectors and a CUDA expression on floats. {0} is the first input, and {alpha} an
+# attribute. The only literals are integers, since C++ would widen to double for any other.
+EXPRESSIONS = {
+    "Add": "{0} + {1}",
+    "Sub": "{0} - {1}",
+    "Mul": "{0} * {1}",
+    "Div": "{0} / {1}",
+    "Neg": "{0} * -1",
+    "Abs": "absolute({0})",
+    "Reciprocal": "one / {0}",
+    "Sqrt": "sqrt({0})",
+    "Exp": "exp({0})",
+    "Erf": "erf({0})",
+    "Tanh": "tanh({0})",
+    "Sigmoid": "sigmoid({0})",
+    "Relu": "maximum({0}, zero)",
+    "PRelu": "where({0} < zero, {0} * {1}, {0})",
+    "HardSigmoid": "minimum(maximum({0} * {alpha} + {beta}, zero), one)",
+    "HardSwish": "gated({0}, " + _HARD_GATE + ")",
+    "_HardSwish": "{0} * " + _HARD_GATE,
+    "_Swish": "{0} * sigmoid({0})",
+    # After the name comes what `_variant` says.
+    "Sum 2": "{0} + {1}",
+    "Max 2": "maximum({0}, {1})",
+    "Min 2": "minimum({0}, {1})",
+    "Clip low": "maximum({0}, {1})",
+    "Clip high": "minimum({0}, {2})",
+    "Clip low high": "minimum(maximum({0}, {1}), {2})",
+    "Pow 0.5": "pow_half({0})",
+    "Pow 2.0": "{0} * {0}",
+    "Pow 3.0": "{0} * {0} * {0}",
+    "Gelu none": "gelu({0})",
+    "Gelu tanh": "gelu_tanh({0})",
+    "_Gelu none": "gelu(nan_for_minus_inf({0}))",
+    "_Gelu tanh": "gelu_tanh(nan_for_minus_inf({0}))",
+    "GeGLU none": "gelu({0}) * {1}",
+    "GeGLU tanh": "gelu_tanh({0}) * {1}",
+    "LeakyRelu positive": "where({0} < zero, {0} * {alpha}, {0})",
+    "Swish positive": _SWISH,
+    "SwiGLU positive": _SWISH + " * {1}",
+    # The bounds are attributes, as in an epilogue.
+    "clip": "minimum(maximum({0}, {low}), {high})",
+}
+_NAMES = {form.split()[0] for form in EXPRESSIONS} - {"clip"}
+_ATTRIBUTE = re.compile(r"{([a-z]+)}")
+
+
+def form_of(node: Node, number: Callable[[Tensor | None], float | None]) -> str | None:
+    """The node's key in `EXPRESSIONS`, if it has one. `number` gives the value of a constant that has one element."""
+    name: str = node.op.op_name
+    if name not in _NAMES:
+        return None
+    form = name if name in EXPRESSIONS else f"{name} {_variant(node, number)}"
+    return form if form in EXPRESSIONS else None
+
+
+def _variant(node: Node, number: Callable[[Tensor | None], float | None]) -> object:
+    match node.op.op_name:
+        case "Clip":
+            return " ".join(name for name, bound in zip(("low", "high"), node.inputs[1:]) if bound)
+        case "Pow":
+            return number(node.inputs[1])
+        case "Gelu" | "_Gelu" | "GeGLU":
+            return node.op.approximate
+        case "LeakyRelu" | "Swish" | "SwiGLU":
+            return "positive" if node.op.alpha > 0 else None
+    return len(node.inputs)
+
+
+@attrs.frozen(cache_hash=True)
+class Code:
+    """All that generated source depends on. `v3` is a value and `c0` a constant; the last value is the result."""
+
+    inputs: int
+    constants: int
+    assignments: tuple[str, ...]
+
+    @property
+    def result(self) -> str:
+        return f"v{self.inputs + len(self.assignments) - 1}"
+
+
+@functools.lru_cache(maxsize=1024)
+def code_of(op: Fused) -> tuple[Code, list[float]]:
+    """A chain's code, and its constants: the links' attributes. Those are arguments, so alike chains share the code."""
+    constants: list[float] = []
+    assignments = []
+    for result, link in enumerate(op.links, op.arity):
+        names = _ATTRIBUTE.findall(EXPRESSIONS[link.form])
+        arguments = {name: f"c{len(constants) + index}" for index, name in enumerate(names)}
+        constants += [float(getattr(link.op, name)) for name in names]
+        operands = [f"v{number}" for number in link.operands]
+        assignments.append(f"v{result} = " + EXPRESSIONS[link.form].format(*operands, **arguments))
+    return Code(op.arity, len(constants), tuple(assignments)), constants
