@@ -32,6 +32,10 @@ class UndecidedError(InferenceError):
     """Python asked for the truth or the value of something that depends on a symbolic size."""
 
 
+class TooLongError(UndecidedError):
+    """Arithmetic on sizes would give a formula past the limits on length and nesting."""
+
+
 class GradientError(OpGraphError):
     """A gradient cannot be built: an operator on the way has no rule, or its rule is at fault."""
 

@@ -1,6 +1,6 @@
 """Symbolic sizes: formulas over named symbols, conditions on them, and proofs. Knows no tensor."""
 
-from opgraph.dims.expr import Expr, Size, product, same, symbol, symbols_of  # isort: skip
+from opgraph.dims.expr import Expr, Size, product, same, sum_of, symbol, symbols_of  # isort: skip
 from opgraph.dims.binding import Binding
 from opgraph.dims.condition import Condition, Truth, all_of, any_of, negate
 from opgraph.dims.division import ceil_div
@@ -30,6 +30,7 @@ __all__ = [
     "parse_size",
     "product",
     "same",
+    "sum_of",
     "symbol",
     "symbols_of",
 ]

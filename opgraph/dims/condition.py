@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opgraph.dims.division import exact_terms
-from opgraph.dims.expr import Expr, Size, content, lone_atoms, of_atom
+from opgraph.dims.expr import Expr, Size, check_length, content, lone_atoms, of_atom
 from opgraph.dims.interning import Interned
 from opgraph.dims.interval import atom_bounds, bounds
 from opgraph.dims.surroundings import oracle
@@ -20,9 +20,11 @@ Relation: TypeAlias = Literal[">=", "==", "!="]
 class Condition(Interned):
     """A statement about symbolic sizes. Combine conditions with `&`, `|` and `negate`."""
 
-    __slots__ = ("symbols",)
+    __slots__ = ("depth", "symbols", "weight")
     __array_priority__ = 100
     symbols: frozenset[str]
+    weight: int
+    depth: int
 
     def __and__(self, other: Truth) -> Truth:
         return all_of([self, other])
@@ -65,6 +67,7 @@ class Comparison(Condition):
 
     def _fill(self, size: Expr, relation: Relation) -> None:
         self.size, self.relation, self.symbols = size, relation, size.symbols
+        self.weight, self.depth = size.weight, size.depth
 
 
 class Junction(Condition):
@@ -74,6 +77,8 @@ class Junction(Condition):
 
     def _fill(self, word: Literal["and", "or"], parts: tuple[Condition, ...]) -> None:
         self.word, self.parts = word, parts
+        self.weight, self.depth = sum(part.weight for part in parts), 1 + max(part.depth for part in parts)
+        check_length(self.weight, self.depth)
         self.symbols = frozenset().union(*(part.symbols for part in parts))
 
 

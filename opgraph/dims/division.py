@@ -17,6 +17,7 @@ from opgraph.dims.expr import (
     lone_atoms,
     of_atom,
     substitute,
+    sum_of,
     symbol,
     symbols_of,
     terms_of,
@@ -48,7 +49,7 @@ def exact_quotients(size: Size, divisors: Mapping[str, int]) -> Size:
         return size
 
     def restore(scaled: Size) -> Size:  # each symbol in `scaled` stands for its quotient
-        total: Size = 0
+        terms = []
         for monomial, k in terms_of(scaled).items():
             term: Size = 1
             for atom in monomial:
@@ -57,8 +58,8 @@ def exact_quotients(size: Size, divisors: Mapping[str, int]) -> Size:
                     term, k = term * (of_atom(atom) // (relevant[atom.key] // common)), k // common
                 else:
                     term = term * restore_atom(atom)
-            total = total + term * k
-        return total
+            terms.append(term * k)
+        return sum_of(terms)
 
     def restore_atom(atom: Atom) -> Size:
         return of_atom(atom) if atom.kind == "symbol" else apply_kind(atom.kind, map(restore, atom.args))

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
+from opgraph.dims import limits
 from opgraph.dims.interning import Interned
 from opgraph.dims.surroundings import oracle
-from opgraph.errors import UndecidedError
+from opgraph.errors import TooLongError, UndecidedError
 
 if TYPE_CHECKING:
     from opgraph.dims.condition import Truth
@@ -28,13 +29,16 @@ _by_key = operator.attrgetter("key")
 class Atom(Interned):
     """A factor that a polynomial does not look into. Build one with `symbol`, `//`, `minimum` and so on."""
 
-    __slots__ = ("args", "key", "kind", "symbols", "weight")
+    __slots__ = ("args", "depth", "key", "kind", "own_bounds", "symbols", "weight")
 
     def _fill(self, kind: Kind, name: str, args: tuple[Size, ...]) -> None:
         self.kind, self.args = kind, args
+        self.weight: int = 1 + sum(map(weight_of, args))
+        self.depth: int = 1 + max((arg.depth for arg in args if isinstance(arg, Expr)), default=-1)
+        check_length(self.weight, self.depth)
         self.key: str = name or f"~{kind}({','.join(map(key_of, args))})"  # a symbol's name; sorts symbols first
         self.symbols: frozenset[str] = frozenset([name]) if name else symbols_of(*args)
-        self.weight: int = 1 + sum(map(weight_of, args))
+        self.own_bounds: Any = None  # `interval` keeps here the bounds that hold whatever is known
 
 
 def _operator(ufunc: np.ufunc, apply: Callable[[Size, Size], Any], reflected: bool = False) -> Callable[..., Any]:
@@ -54,15 +58,20 @@ def _operator(ufunc: np.ufunc, apply: Callable[[Size, Size], Any], reflected: bo
 class Expr(Interned):
     """A size that is not a constant. It takes `+ - * // %`, and comparing it gives a condition."""
 
-    __slots__ = ("_text", "constant", "key", "symbols", "terms", "weight")
+    __slots__ = ("_text", "constant", "depth", "key", "symbols", "terms", "weight")
 
     def _fill(self, terms: tuple[tuple[Monomial, int], ...], constant: int) -> None:
         self.terms, self.constant = terms, constant
         self._text = ""
         atoms = [atom for monomial, _ in terms for atom in monomial]
-        self.symbols: frozenset[str] = frozenset().union(*(atom.symbols for atom in atoms))
-        self.weight: int = sum(atom.weight for atom in atoms) + sum(k.bit_length() // 8 for _, k in terms)
-        self.key: str = "+".join(f"{'*'.join(map(_by_key, m))} {k}" for m, k in terms) + f" {constant}"
+        digits = sum([k.bit_length() // 8 for _, k in terms]) + constant.bit_length() // 128
+        self.weight: int = sum([atom.weight for atom in atoms]) + digits
+        self.depth: int = max([atom.depth for atom in atoms])
+        check_length(self.weight, self.depth)
+        self.symbols: frozenset[str] = frozenset().union(*[atom.symbols for atom in atoms])
+        self.key: str = (
+            "+".join(f"{'*'.join(map(_by_key, m))} {_digits(k)}" for m, k in terms) + f" {_digits(constant)}"
+        )
 
     @property
     def atom(self) -> Atom | None:
@@ -179,9 +188,26 @@ def weight_of(size: Size) -> int:
     return size.weight if isinstance(size, Expr) else 0
 
 
+def is_too_long(formula: Size | Truth) -> bool:
+    """Whether a size or a condition is past the limits for one that a tensor keeps."""
+    return not isinstance(formula, int) and (formula.weight > limits.MAX_WEIGHT or formula.depth > limits.MAX_DEPTH)
+
+
+def check_length(weight: int, depth: int = 0) -> None:
+    if weight > limits.MAX_WORKING_WEIGHT or depth > limits.MAX_WORKING_DEPTH:
+        raise TooLongError(
+            f"a formula of sizes has more than {limits.MAX_WORKING_WEIGHT} symbols and operations, "
+            f"or is nested more than {limits.MAX_WORKING_DEPTH} deep"
+        )
+
+
+def _digits(number: int) -> str:
+    return str(number) if number.bit_length() <= 1024 else hex(number)  # Python refuses to print a very long decimal
+
+
 def key_of(size: Size) -> str:
     """Orders the arguments of an atom: formulas first, then constants."""
-    return size.key if isinstance(size, Expr) else f"~~{size}"
+    return size.key if isinstance(size, Expr) else f"~~{_digits(size)}"
 
 
 def terms_of(size: Size) -> dict[Monomial, int]:
@@ -221,11 +247,22 @@ def multiply(a: Size, b: Size) -> Size:
     if isinstance(a, Expr) and isinstance(b, int):
         return a if b == 1 else Expr(tuple((m, k * b) for m, k in a.terms), a.constant * b) if b else 0
     terms: dict[Monomial, int] = {}
-    right = terms_of(b).items()
-    for m, j in terms_of(a).items():
+    left, right = terms_of(a).items(), terms_of(b).items()
+    if (len(left) - 1) * (len(right) - 1) > limits.MAX_PRODUCT_TERMS:
+        raise TooLongError(f"a product of sizes has more than {limits.MAX_PRODUCT_TERMS} terms")
+    for m, j in left:
         for n, k in right:
             monomial = tuple(sorted(m + n, key=_by_key)) if m and n else m or n
             terms[monomial] = terms.get(monomial, 0) + j * k
+    return from_terms(terms)
+
+
+def sum_of(sizes: Iterable[Size]) -> Size:
+    """As the built-in `sum`, which for many different formulas takes time with the square of their number."""
+    terms: dict[Monomial, int] = {}
+    for size in sizes:
+        for monomial, k in terms_of(size).items():
+            terms[monomial] = terms.get(monomial, 0) + k
     return from_terms(terms)
 
 
@@ -245,10 +282,10 @@ def rebuild(size: Size, replace: Callable[[Atom], Size]) -> Size:
     """The polynomial with each of its atoms replaced."""
     if not isinstance(size, Expr):
         return size
-    total: Size = size.constant
-    for monomial, k in size.terms:
-        total = total + product(map(replace, monomial)) * k
-    return total
+    replaced = {atom: replace(atom) for atom in dict.fromkeys(atom for monomial, _ in size.terms for atom in monomial)}
+    if all(isinstance(new, Expr) and new.atom is atom for atom, new in replaced.items()):
+        return size
+    return sum_of([size.constant, *(product(map(replaced.__getitem__, monomial)) * k for monomial, k in size.terms)])
 
 
 def apply_kind(kind: Kind, args: Iterable[Size]) -> Size:

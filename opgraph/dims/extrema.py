@@ -9,8 +9,7 @@ from typing import Literal
 from opgraph.dims.division import exact_terms
 from opgraph.dims.expr import Expr, Size, compound, from_terms, key_of, lone_atoms, of_atom, terms_of
 from opgraph.dims.interval import bounds
-
-_MAX_ARGUMENTS = 16  # nested extrema are not merged past this
+from opgraph.dims.limits import MAX_COMPARED_ARGUMENTS
 
 
 def minimum(*sizes: Size) -> Size:
@@ -35,8 +34,10 @@ def broadcast(*sizes: Size) -> Size:
     return compound("broadcast", kept) if len(kept) > 1 else kept[0] if kept else 1
 
 
-def without_redundant(args: Iterable[Size], covers: Callable[[Size, Size], bool]) -> list[Size]:
+def without_redundant(args: list[Size], covers: Callable[[Size, Size], bool]) -> list[Size]:
     """Drop each argument that another one, which is kept, makes needless."""
+    if len(args) > MAX_COMPARED_ARGUMENTS:
+        return args
     kept: list[Size] = []
     for arg in args:
         if not any(covers(other, arg) for other in kept):
@@ -49,7 +50,7 @@ def _extremum(kind: Literal["min", "max"], sizes: tuple[Size, ...]) -> Size:
         return min(sizes) if kind == "min" else max(sizes)
     sign = 1 if kind == "max" else -1
     flat = [arg for size in sizes for arg in _spread(kind, size)]
-    args = _sorted_once(flat if len(flat) <= _MAX_ARGUMENTS else sizes)
+    args = _sorted_once(flat if len(flat) <= MAX_COMPARED_ARGUMENTS else sizes)
     args = without_redundant(args, lambda a, b: bounds((a - b) * sign)[0] >= 0)
     if len(args) == 1:
         return args[0]

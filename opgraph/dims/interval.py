@@ -10,14 +10,25 @@ from opgraph.dims.expr import Atom, Expr, Monomial, Size
 
 Bound: TypeAlias = int | float  # a float only when it is infinite
 Interval: TypeAlias = tuple[Bound, Bound]
-Ranges: TypeAlias = Mapping[Atom, Interval]  # what is known beyond the atoms' own definitions
 
 EVERYTHING: Interval = (-math.inf, math.inf)
-_NO_RANGES: Ranges = {}
 _HUGE = 2**512  # bounds past this are dropped: Python cannot add a very large int to infinity
 
 
-def bounds(size: Size, ranges: Ranges = _NO_RANGES) -> Interval:
+class Ranges:
+    """What is known of some atoms beyond their own definitions."""
+
+    def __init__(self, known: Mapping[Atom, Interval] | None = None) -> None:
+        self.known = dict(known or {})
+        self.derived: dict[Atom, Interval] = {}  # the bounds worked out so far: a formula may repeat an atom often
+
+    def narrow(self, atom: Atom, to: Interval) -> Interval:
+        self.known[atom] = intersect(to, atom_bounds(atom, self))
+        self.derived.clear()
+        return self.known[atom]
+
+
+def bounds(size: Size, ranges: Ranges | None = None) -> Interval:
     if not isinstance(size, Expr):
         return _loosened(size, size)
     low, high = _loosened(size.constant, size.constant)
@@ -28,27 +39,36 @@ def bounds(size: Size, ranges: Ranges = _NO_RANGES) -> Interval:
     return low, high
 
 
-def monomial_bounds(monomial: Monomial, ranges: Ranges = _NO_RANGES) -> Interval:
+def monomial_bounds(monomial: Monomial, ranges: Ranges | None = None) -> Interval:
     result = atom_bounds(monomial[0], ranges)
     for atom in monomial[1:]:
         result = _times(result, atom_bounds(atom, ranges))
     return result
 
 
-def atom_bounds(atom: Atom, ranges: Ranges = _NO_RANGES) -> Interval:
+def atom_bounds(atom: Atom, ranges: Ranges | None = None) -> Interval:
+    if ranges is None:
+        own: Interval = atom.own_bounds or _by_definition(atom, None)
+        atom.own_bounds = own
+        return own
+    found = ranges.derived.get(atom)
+    if found is None:
+        found = ranges.derived[atom] = intersect(_by_definition(atom, ranges), ranges.known.get(atom, EVERYTHING))
+    return found
+
+
+def _by_definition(atom: Atom, ranges: Ranges | None) -> Interval:
     if atom.kind == "symbol":
-        return ranges.get(atom) or (0, math.inf)
+        return 0, math.inf
     args = [bounds(arg, ranges) for arg in atom.args]
     lows, highs = zip(*args)
     if atom.kind == "floordiv":
-        own = _quotient(*args)
-    elif atom.kind == "min":
-        own = min(lows), min(highs)
-    elif atom.kind == "max":
-        own = max(lows), max(highs)
-    else:
-        own = max(lows) if min(lows) >= 1 else 0, max(0, *highs)
-    return intersect(own, ranges.get(atom, EVERYTHING))
+        return _quotient(*args)
+    if atom.kind == "min":
+        return min(lows), min(highs)
+    if atom.kind == "max":
+        return max(lows), max(highs)
+    return max(lows) if min(lows) >= 1 else 0, max(0, *highs)
 
 
 def intersect(a: Interval, b: Interval) -> Interval:

@@ -9,19 +9,34 @@ from typing import TypeAlias
 
 Row: TypeAlias = dict[int, int]  # variable -> coefficient; variable 0 is the constant 1
 
-_MAX_ROWS = 400
+
+class OutOfEffort(Exception):
+    pass
+
+
+class Effort:
+    """How many more rows a search may make."""
+
+    def __init__(self, rows: int) -> None:
+        self._left = rows
+
+    def spend(self, rows: int) -> None:
+        self._left -= rows
+        if self._left < 0:
+            raise OutOfEffort
 
 
 class _Contradiction(Exception):
     pass
 
 
-def infeasible(zero: list[Row], nonnegative: list[Row]) -> bool:
+def infeasible(zero: list[Row], nonnegative: list[Row], effort: Effort) -> bool:
     """True only if no integers make the first rows 0 and the second at least 0."""
     try:
+        effort.spend(len(zero) + len(nonnegative))
         rows = _tightened(_without_equalities(zero, nonnegative))
-        while rows and len(rows) <= _MAX_ROWS:
-            rows = _eliminate_one(rows)
+        while rows:
+            rows = _eliminate_one(rows, effort)
     except _Contradiction:
         return True
     return False
@@ -69,7 +84,7 @@ def _tightened(rows: Iterable[Row]) -> list[Row]:
     return [dict((*direction, (0, constant))) for direction, constant in strongest.items()]
 
 
-def _eliminate_one(rows: list[Row]) -> list[Row]:
+def _eliminate_one(rows: list[Row], effort: Effort) -> list[Row]:
     below: Counter[int] = Counter()
     above: Counter[int] = Counter()
     scaled = set()
@@ -87,6 +102,7 @@ def _eliminate_one(rows: list[Row]) -> list[Row]:
     lower = [row for row in rows if row.get(pivot, 0) > 0]
     upper = [row for row in rows if row.get(pivot, 0) < 0]
     others = [row for row in rows if pivot not in row]
+    effort.spend(len(others) + len(lower) * len(upper))
     if not lower or not upper:
         return others
     return _tightened(others + [_combine(a, -b[pivot], b, a[pivot]) for a in lower for b in upper])

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opgraph.dims.condition import Truth, all_of, any_of, negate
-from opgraph.dims.expr import Size, symbol, weight_of
+from opgraph.dims.expr import Size, is_too_long, symbol
 from opgraph.dims.extrema import broadcast, maximum, minimum
-from opgraph.errors import GraphError
+from opgraph.errors import GraphError, TooLongError
 
-MAX_WEIGHT = 256  # of any formula: about that many symbols and operations
 _MAX_CHARACTERS = 4000
 _MAX_EXPONENT = 8
 
@@ -64,7 +63,7 @@ def _parse(text: str, read: Callable[[ast.expr], Any], what: str) -> Any:
         cause = "it divides by 0"
     except (RecursionError, MemoryError):
         cause = "it is nested too deeply"
-    except ValueError as error:
+    except (ValueError, TooLongError) as error:
         cause = str(error)
     raise GraphError(f"cannot read the {what} {text[:200]!r}: {cause}")
 
@@ -90,8 +89,8 @@ def _size(node: ast.expr) -> Size:
 
 
 def _bounded(size: Size) -> Size:
-    if weight_of(size) > MAX_WEIGHT or abs(size if isinstance(size, int) else size.constant) > 2**64:
-        raise ValueError("it is too large")
+    if is_too_long(size) or abs(size if isinstance(size, int) else size.constant) > 2**64:
+        raise ValueError("it is too large, or nested too deeply")
     return size
 
 

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from opgraph.dims.condition import Comparison, Condition, Junction
 from opgraph.dims.expr import Atom, Expr, Monomial, Size, from_terms, lone_atoms, of_atom, terms_of
 
-_MAX_WEIGHT_TO_POLISH = 24  # trying other spellings costs time that is exponential in the nesting
+# Trying other spellings costs time that is exponential in the nesting.
+_MAX_WEIGHT_TO_POLISH = 24
+_MAX_DEPTH_TO_POLISH = 4
 
 
 def format_size(size: Size, *, arithmetic: bool = False) -> str:
@@ -21,13 +23,17 @@ def format_condition(condition: Condition) -> str:
         return f" {condition.word} ".join(parts)
     assert isinstance(condition, Comparison)
     size, relation = condition.size, condition.relation
-    for sign, remainder, rest in _remainders(size):
+    for sign, remainder, rest in _remainders(size) if _is_short(size) else ():
         if isinstance(rest, int):
             return f"{remainder} {'<=' if sign < 0 and relation == '>=' else relation} {-rest * sign}"
     left = from_terms({monomial: k for monomial, k in size.terms if k > 0})
     if isinstance(left, int):
         return f"{size.constant - size} <= {size.constant}"
     return f"{left} {relation} {left - size}"
+
+
+def _is_short(size: Expr) -> bool:
+    return size.weight <= _MAX_WEIGHT_TO_POLISH and size.depth <= _MAX_DEPTH_TO_POLISH
 
 
 def _remainders(size: Size) -> Iterator[tuple[int, str, Size]]:
@@ -46,13 +52,15 @@ def _remainders(size: Size) -> Iterator[tuple[int, str, Size]]:
 class _Printer:
     def __init__(self, arithmetic: bool) -> None:
         self._arithmetic = arithmetic
+        self._texts: dict[Expr, str] = {}
 
     def size(self, size: Size) -> str:
         if not isinstance(size, Expr):
             return str(size)
-        if size.atom or size.weight > _MAX_WEIGHT_TO_POLISH:
-            return self._polynomial(size)
-        return min([*self._other_spellings(size), self._polynomial(size)], key=len)
+        if size not in self._texts:
+            others = self._other_spellings(size) if _is_short(size) and not size.atom else ()
+            self._texts[size] = min([*others, self._polynomial(size)], key=len)
+        return self._texts[size]
 
     def operand(self, size: Size) -> str:
         atom = size.atom if isinstance(size, Expr) else None

@@ -10,10 +10,8 @@ import attrs
 from opgraph.dims.condition import Comparison, Condition, Junction
 from opgraph.dims.expr import Atom, Monomial, Size, from_terms, of_atom, terms_of
 from opgraph.dims.interval import Ranges, bounds, monomial_bounds
-from opgraph.dims.linear import Row, infeasible
-
-_MAX_CASES = 96
-_MAX_VARIABLES = 40  # monomials past this are left without a meaning, which only weakens the proof
+from opgraph.dims.limits import MAX_CASES, MAX_VARIABLES
+from opgraph.dims.linear import Effort, Row, infeasible
 
 _Choice: TypeAlias = "list[_System]"  # at least one of these holds
 
@@ -25,9 +23,9 @@ class _System:
     choices: list[_Choice] = attrs.Factory(list)
 
 
-def contradictory(goal: Condition, facts: Iterable[Condition], ranges: Ranges) -> bool:
-    """True only if no sizes within `ranges` meet the goal and the facts. The effort is bounded."""
-    problem = _Problem(ranges)
+def contradictory(goal: Condition, facts: Iterable[Condition], ranges: Ranges, effort: Effort) -> bool:
+    """True only if no sizes within `ranges` meet the goal and the facts. It may raise OutOfEffort."""
+    problem = _Problem(ranges, effort)
     for condition in (goal, *facts):  # the goal comes first, so that its cases are split first
         problem.state(condition, problem.root)
         problem.define_new_variables()
@@ -35,18 +33,18 @@ def contradictory(goal: Condition, facts: Iterable[Condition], ranges: Ranges) -
 
 
 class _Problem:
-    def __init__(self, ranges: Ranges) -> None:
+    def __init__(self, ranges: Ranges, effort: Effort) -> None:
         self.root = _System()
-        self._ranges = ranges
+        self._ranges, self._effort = ranges, effort
         self._variables: dict[Monomial, int] = {(): 0}
         self._undefined: list[Monomial] = []
-        self._cases_left = _MAX_CASES
+        self._cases_left = MAX_CASES
 
     def refute(self, system: _System) -> bool:
         self._cases_left -= 1
         if self._cases_left < 0:
             return False
-        if infeasible(system.zero, system.nonnegative):
+        if infeasible(system.zero, system.nonnegative, self._effort):
             return True
         if not system.choices:
             return False
@@ -70,7 +68,7 @@ class _Problem:
         return system
 
     def define_new_variables(self) -> None:
-        while self._undefined and len(self._variables) <= _MAX_VARIABLES:
+        while self._undefined and len(self._variables) <= MAX_VARIABLES:
             monomial = self._undefined.pop(0)
             variable = from_terms({monomial: 1})
             low, high = monomial_bounds(monomial, self._ranges)
@@ -120,6 +118,7 @@ class _Problem:
         return _System(nonnegative=list(map(self._row, nonnegative)))
 
     def _row(self, size: Size) -> Row:
+        self._effort.spend(4)  # the arithmetic that led here costs several rows of elimination
         row = {}
         for monomial, k in terms_of(size).items():
             if monomial not in self._variables:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from opgraph import dims, dtypes
 from opgraph.dims import Condition, Expr, Size, Truth
 from opgraph.dims.condition import Comparison, Junction
-from opgraph.dims.expr import Atom, terms_of
-from opgraph.dims.parser import MAX_WEIGHT
+from opgraph.dims.expr import Atom, is_too_long, terms_of
 from opgraph.dtypes import DType
 from opgraph.infer.context import Context
 from opgraph.ir import Element, Ratio
@@ -140,7 +139,7 @@ def settle(ctx: Context, element: Element, dtype: DType) -> Element:
     if element is None or isinstance(element, float):
         return element
     if dtype == dtypes.BOOL:
-        return ctx.knowledge.facts.simplify_condition(element)
+        return None if is_too_long(element) else ctx.knowledge.facts.simplify_condition(element)
     if dtype not in dtypes.FLOATS:
         return _within(ctx, element, *dtypes.limits(dtype), dtype)
 
@@ -156,22 +155,24 @@ def settle(ctx: Context, element: Element, dtype: DType) -> Element:
 def _within(ctx: Context, size: Size, low: int, high: int, dtype: DType) -> Size | None:
     if not isinstance(size, Expr):
         return size if low <= size <= high else None
-    if size.weight > MAX_WEIGHT:
+    if is_too_long(size):
         return None
     size = ctx.simplify(size)
     roomy = max(map(abs, terms_of(size).values())) * _ROOM <= high
-    if roomy and dtype == dtypes.INT64 and all(_magnitude(size, name) <= high for name in dims.symbols_of(size)):
-        return size
+    if roomy and dtype == dtypes.INT64:
+        names = dims.symbols_of(size)
+        if _magnitude(size, names) <= high or all(_magnitude(size, {name}) <= high for name in names):
+            return size
     fits = (size >= low) & (size <= high)
     return size if (ctx.assume(fits, f"{size} fits {dtype} exactly") if roomy else ctx.known(fits)) else None
 
 
-def _magnitude(size: Size, long: str) -> int:
-    """A bound on |size| while the symbol `long` is at most _LONG and the others are at most 2."""
+def _magnitude(size: Size, long: Set[str]) -> int:
+    """A bound on |size| while the symbols `long` are at most _LONG and the others are at most 2."""
 
     def of_atom(atom: Atom) -> int:
         if atom.kind == "symbol":
-            return _LONG if atom.key == long else 2
+            return _LONG if atom.key in long else 2
         if atom.kind == "floordiv":
             dividend, divisor = atom.args
             return _magnitude(dividend, long) // (abs(divisor) if isinstance(divisor, int) else 1) + 1

@@ -7,13 +7,15 @@ from typing import NoReturn
 
 from opgraph import dims
 from opgraph.dims import Condition, Expr, Size, Truth
-from opgraph.dims.expr import weight_of
-from opgraph.errors import InferenceError
+from opgraph.dims.expr import is_too_long, weight_of
+from opgraph.errors import InferenceError, TooLongError
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.operand import Operand
 from opgraph.ir import Element, Shape, Tensor, Unknown
 from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.ir.types import format_shape, same_shape
+
+_MOST_NAMED = 8  # operands in a message
 
 
 class Context:
@@ -65,7 +67,8 @@ class Context:
         result = shapes[0]
         for shape in shapes[1:]:
             if shape and shape is not result and not same_shape(shape, result):
-                names = [x.name if isinstance(x, Operand) else format_shape(x) for x in operands]
+                names = [x.name if isinstance(x, Operand) else format_shape(x) for x in operands[:_MOST_NAMED]]
+                names += ["the rest"] * (len(operands) > _MOST_NAMED)
                 rank = max(len(result), len(shape))
                 pairs = zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape)
                 result = tuple(self._broadcast(a, b, names, axis - rank) for axis, (a, b) in enumerate(pairs))
@@ -104,6 +107,8 @@ class Context:
 
     def _broadcast(self, a: Size, b: Size, names: list[str], axis: int) -> Size:
         a, b = self.simplify(a), self.simplify(b)
+        if is_too_long(a):  # with many operands, the result so far
+            raise TooLongError(f"the size that {' and '.join(names)} broadcast to has too long a formula")
         if dims.same(a, b) or dims.same(b, 1):
             return a
         if dims.same(a, 1):

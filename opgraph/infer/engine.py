@@ -11,9 +11,9 @@ import numpy as np
 
 from opgraph import dtypes
 from opgraph.dims import Expr, Real, Size
-from opgraph.dims.parser import MAX_WEIGHT
+from opgraph.dims.expr import is_too_long
 from opgraph.dtypes import DType
-from opgraph.errors import GraphError, InferenceError, OpGraphError, UndecidedError
+from opgraph.errors import GraphError, InferenceError, OpGraphError, TooLongError, UndecidedError
 from opgraph.infer import hooks
 from opgraph.infer.context import Context
 from opgraph.infer.folding import fill_in_values, small_shape
@@ -103,7 +103,7 @@ def _by_rule(ctx: Context, op: Primitive, operands: Sequence[Operand | None]) ->
     types, several = _infer_types(ctx, op, operands)
     try:
         answer = op.infer_shape(ctx, *operands)
-    except RankUnknown:
+    except (RankUnknown, TooLongError):  # resize runs the rule again, on plain ints
         answer = None
     if answer is not None and several and not (isinstance(answer, tuple | list) and len(answer) == len(types)):
         ctx.fail(f"infer_type gave {len(types)} dtypes, so infer_shape must give as many shapes, not {answer!r}")
@@ -119,7 +119,7 @@ def _by_formula(ctx: Context, node: Node, operands: Sequence[Operand | None]) ->
     try:
         body = hooks.expand(ctx.knowledge, op, node.inputs, node.name)
     except InferenceError as error:
-        if not isinstance(error.__cause__, RankUnknown):
+        if not isinstance(error, TooLongError) and not isinstance(error.__cause__, RankUnknown):
             raise
         ctx.knowledge.rewind(mark)
         types, _ = _infer_types(ctx, op, operands)
@@ -174,12 +174,14 @@ def _checked(ctx: Context, shape: Any) -> Shape | None:
         return None
     if not isinstance(shape, tuple | list) or len(shape) > MAX_RANK:
         ctx.fail(f"infer_shape must give a tuple of at most {MAX_RANK} sizes, not {shape!r}")
-    return tuple([size if type(size) is int and size >= 0 else _checked_size(ctx, size, shape) for size in shape])
+    return tuple(
+        [size if type(size) is int and 0 <= size < 2**63 else _checked_size(ctx, size, shape) for size in shape]
+    )
 
 
 def _checked_size(ctx: Context, size: Any, shape: Any) -> Size:
     if isinstance(size, Expr):
-        if size.weight > MAX_WEIGHT:
+        if is_too_long(size):
             return ctx.fresh_size(why="its formula is too long")
         size = ctx.simplify(size)
     elif isinstance(size, int | np.integer) and not isinstance(size, bool):
@@ -188,6 +190,8 @@ def _checked_size(ctx: Context, size: Any, shape: Any) -> Size:
         hint = "; for several outputs, infer_type must give a tuple too" * isinstance(size, tuple | list)
         hint += "; divide sizes with //, or with og.dims.ceil_div" * isinstance(size, Real | float)
         ctx.fail(f"infer_shape gave {shape!r}, in which {size!r} is not a size{hint}")
+    if isinstance(size, int) and size >= 2**63:
+        ctx.fail("an output would have a size that int64 cannot hold")
     if not ctx.knowledge.facts.proves_size(size):
         ctx.require(size >= 0, f"the output's size {size} cannot be negative")
     checked: Size = size

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+import attrs
 import numpy as np
 
 from opgraph import dtypes
+from opgraph.dims import Condition, Expr
+from opgraph.dims.expr import is_too_long
+from opgraph.dims.limits import MAX_ELEMENTS_WEIGHT
+from opgraph.errors import TooLongError
 from opgraph.infer import hooks
 from opgraph.infer.context import Context
 from opgraph.infer.operand import Operand, RankUnknown
 from opgraph.infer.primitive import Primitive, defines
-from opgraph.ir import Element, Node, Tensor, TensorType
+from opgraph.ir import Element, Node, Ratio, Tensor, TensorType
 from opgraph.ir.elements import MAX_ELEMENTS, Elements, as_elements, is_constant
+
+_LARGEST_FOLDED_ATTRIBUTE = 2**13  # an int, or the product of a list of them
 
 
 class Filled(Primitive):
@@ -48,21 +55,35 @@ def fill_in_values(ctx: Context, node: Node, operands: Sequence[Operand | None])
         node.outputs[0].fill = op.fill.item()
     if not op.foldable or any(small_shape(output.type) is None for output in node.outputs):
         return
-    if inputs and all(tensor.data is not None and tensor.data.size <= MAX_ELEMENTS for tensor in inputs):
+    is_cheap = _has_modest_attributes(op)
+    if is_cheap and inputs and all(tensor.data is not None and tensor.data.size <= MAX_ELEMENTS for tensor in inputs):
         # If the kernel fails, the node stays as it is, and the run reports it.
         arrays = hooks.evaluate(op, [t and t.data for t in node.inputs], [output.type for output in node.outputs])
         for output, array in zip(node.outputs, arrays or ()):
             _set_data(output, array)
     elif defines(op, "infer_values"):
+        if sum(map(_weight, inputs)) > MAX_ELEMENTS_WEIGHT:
+            return
         try:
             answer = op.infer_values(ctx, *operands)
-        except RankUnknown:
+        except (RankUnknown, TooLongError):
             return
         if answer is not None:
             for output, items in zip(node.outputs, answer if len(node.outputs) > 1 else [answer]):
                 _set_elements(output, list(items.flat if isinstance(items, np.ndarray) else items))
-    elif op.moves:
+    elif op.moves and is_cheap:
         _move(node)
+
+
+def _has_modest_attributes(op: Primitive) -> bool:
+    """A kernel may loop over an attribute, such as a pool's window, however small its tensors are."""
+    values = [value if isinstance(value, tuple) else (value,) for value in attrs.astuple(cast(Any, op), recurse=False)]
+    return all(math.prod(abs(n) or 1 for n in value if type(n) is int) <= _LARGEST_FOLDED_ATTRIBUTE for value in values)
+
+
+def _weight(tensor: Tensor) -> int:
+    elements = [] if tensor.elements is None else tensor.elements.ravel().tolist()
+    return sum(getattr(e.numerator if isinstance(e, Ratio) else e, "weight", 0) for e in elements)
 
 
 def _move(node: Node) -> None:
@@ -87,12 +108,18 @@ def _move(node: Node) -> None:
 
 
 def _set_elements(tensor: Tensor, items: list[Element]) -> None:
-    shape = tensor.type.static_shape
+    shape, items = tensor.type.static_shape, [item if _can_be_kept(item) else None for item in items]
     if all(map(is_constant, items)):
         _set_data(tensor, np.array(items, tensor.type.dtype).reshape(shape))
     elif any(item is not None for item in items):
         tensor.elements = as_elements(items, shape)
         tensor.is_known = all(item is not None for item in items)
+
+
+def _can_be_kept(element: Element) -> bool:
+    if isinstance(element, Expr | Condition):
+        return not is_too_long(element)
+    return type(element) is not int or -(2**63) <= element < 2**64
 
 
 def _set_data(tensor: Tensor, array: np.ndarray[Any, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from opgraph import dims
@@ -20,6 +21,7 @@ class Knowledge:
         self.symbols: set[str] = set()  # every name in use
         self.unknowns: dict[str, Unknown] = {}
         self.memo = Memo()
+        self.body_passes: Counter[Hashable] | None = None  # inside a loop: how often each body has been inferred
         self._learned: list[Requirement | Unknown] = []
         self._assumed: list[Requirement] = []
         self._assumed_facts = Facts()
@@ -36,8 +38,9 @@ class Knowledge:
     def branch(self) -> Knowledge:
         """A copy for code that may not run: what it learns stays out of this one."""
         other = Knowledge()
-        other.symbols = set(self.symbols)
-        other._replay(list(self._learned), [])
+        other.facts, other.unknowns, other._learned = self.facts.copy(), dict(self.unknowns), list(self._learned)
+        other._next_number = dict(self._next_number)
+        other.symbols, other.body_passes = set(self.symbols), self.body_passes
         return other
 
     @property

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from opgraph import dims
@@ -12,6 +13,10 @@ from opgraph.dtypes import UNKNOWN
 from opgraph.infer.context import Context
 from opgraph.infer.subgraphs import Scope
 from opgraph.ir import Program, Shape, Tensor, TensorType
+
+# How often one body may be inferred for one node of the outermost graph. Nested loops multiply their passes, so past
+# this every carried value there is given an unknown rank, which takes one pass.
+MAX_BODY_PASSES = 32
 
 _Pattern: TypeAlias = tuple[Size | None, ...] | None  # a shape, with None for what changes between iterations
 _Arguments: TypeAlias = Callable[[Scope, list[Tensor]], list[Tensor]]
@@ -40,8 +45,12 @@ class Iterations:
         self._surely = runs is not None and ctx.known(runs)
         self._never = runs is not None and ctx.known(dims.negate(runs))
         self._patterns: list[_Pattern] = [tensor.type.shape for tensor in initial]
+        passes = ctx.knowledge.body_passes
+        self._passes: Counter[Hashable] = Counter() if passes is None else passes
         while True:
-            self.scope = Scope(ctx)
+            self.scope = self._new_scope(body)
+            if self._is_exhausted:
+                self._patterns = [None] * len(initial)
             self._entering = [self._instance(tensor, pattern) for tensor, pattern in zip(initial, self._patterns)]
             given = arguments(self.scope, self._entering)
             self.scope.run(body, given)
@@ -82,6 +91,17 @@ class Iterations:
             tensors.append(Tensor("", TensorType(tensor.type.dtype, shape)))
         return tensors
 
+    @property
+    def _is_exhausted(self) -> bool:
+        return max(self._passes.values()) > MAX_BODY_PASSES
+
+    def _new_scope(self, body: Program) -> Scope:
+        """Return the scope for one more pass over the body, and count that."""
+        self._passes[self._ctx.node, body.inputs[0]] += 1
+        scope = Scope(self._ctx)
+        scope.inner.knowledge.body_passes = self._passes
+        return scope
+
     def _allow_for_no_iteration(self, count: Size) -> bool:
         """List what the scan outputs' sizes rest on. False if only resize can tell them.
 
@@ -97,7 +117,7 @@ class Iterations:
 
     def _imagine_iteration(self, body: Program, arguments: _Arguments) -> None:
         """A body that never runs may take a row of an empty input. Its results are as if that row were there."""
-        scope = Scope(self._ctx)
+        scope = self._new_scope(body)
         given = arguments(scope, list(self._initial))
         length = scope.inner.fresh_size(low=sum(map(dims.symbol, scope.inner.unknowns)) + 1)  # past the iteration's
 
@@ -113,7 +133,8 @@ class Iterations:
             except ZeroDivisionError:
                 return 0
 
-        scope.run(body, list(map(lengthened, given)))
+        if not self._is_exhausted:
+            scope.run(body, list(map(lengthened, given)))
         if scope.refusal and not self.scope.refusal:
             return
         types = [t.type for t in scope.results] or [TensorType(t.type.dtype, None) for t in body.outputs.values()]

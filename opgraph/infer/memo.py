@@ -16,10 +16,7 @@ class Memo:
         self._answers: dict[Hashable, Node | None] = {}  # None: the answer depends on the inputs' values too
 
     def question(self, op: Any, inputs: Sequence[Tensor | None], outputs: int | None) -> Hashable:
-        key: tuple[Any, ...] = (op.identity, outputs)
-        for tensor in inputs:
-            key += (None,) if tensor is None else (tensor.type.dtype, tensor.type.shape)
-        return key
+        return op.identity, outputs, *[tensor and (tensor.type.dtype, tensor.type.shape) for tensor in inputs]
 
     def recall(self, question: Hashable, inputs: Sequence[Tensor | None]) -> Node | None:
         if question not in self._answers:

@@ -8,11 +8,14 @@ from typing import Any, Literal
 import attrs
 
 from opgraph import dims
-from opgraph.errors import InferenceError
+from opgraph.errors import InferenceError, TooLongError
 from opgraph.infer.context import Context
 from opgraph.infer.primitive import Primitive
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+# Dilated windows that start in the padding are checked one by one, which for a symbolic size takes a requirement each.
+_MOST_IN_PADDING, _MOST_IN_PADDING_OF_FORMULA = 4096, 64
 
 
 @attrs.frozen(eq=False)
@@ -73,7 +76,12 @@ def require_real_cells(ctx: Context, windows: Sequence[Window], name: str) -> No
         why = f"a window on axis {axis} of {name} must hold a real cell, not padding alone"
         if isinstance(w.before, int) and w.before:
             ctx.require(w.before < w.span, why)
-            for index, start in zip(range(w.dilation), range(-w.before, 0, w.stride)):  # these start in the padding
+            starts = range(-w.before, 0, w.stride)[: w.dilation]  # in the padding; later ones repeat their offsets
+            if len(starts) > _MOST_IN_PADDING:
+                ctx.fail(f"more than {_MOST_IN_PADDING} dilated windows start in the padding of axis {axis} of {name}")
+            if len(starts) > _MOST_IN_PADDING_OF_FORMULA and not isinstance(w.length, int):
+                raise TooLongError(why)
+            for index, start in enumerate(starts):
                 ctx.require((w.count <= index) | (start % w.dilation < w.length), why)
         if isinstance(w.after, int) and w.after >= w.span:
             ctx.require((w.count - 1) * w.stride - w.before < w.length, why)
