@@ -27,6 +27,8 @@ def decode_text(data: bytes, label: str, error_type: type[OpGraphError], errors:
 
 def write_atomically(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview]) -> None:
     """Write a file, so that whatever happens the path holds either its old contents or all of the new."""
+    if "\0" in os.fspath(path):
+        raise ModelError(f"cannot write {os.fspath(path)!r}: a path cannot hold a NUL")
     target = Path(os.path.realpath(path))
     partial = target.parent / f".{os.urandom(8).hex()}.partial"
     try:

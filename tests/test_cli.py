@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,23 @@ def test_input_dim_and_require_shape_the_formulas(command):
     assert "float32[1, 3, H, W]" in text
     assert ", H//32, (W + 31)//32]" in text
     assert "H % 32 == 0, stated by the user" in text
+
+
+def test_one_flag_may_give_several(command):
+    path = model("(float[A, B] x, float[A, B] y) => (float[] z) { z = Add(x, y) }")
+    assert "z  float32[2, min(C, 3)]" in command("infer", path, "--dim", "A=2, B = min(C, 3),")
+    assert "z  float32[2, 3]" in command("infer", path, "--input", "x=float32[1, 3,],y=float32[2,1]")
+    assert "x  float32[x_0, 3]" in command("infer", path, "--input", "x=float32[None, 3]")
+    np.save("x.npy", np.ones((4, 5), "float32")), np.save("a,y=b.npy", np.ones((4, 5), "float32"))
+    assert "z  float32[4, 5]" in command("run", path, "--input", "x=x.npy, y=x.npy")
+    assert "z  float32[4, 5]" in command("run", path, "--input", "x=a,y=b.npy", "--random")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((DATA.parents[1] / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"opgraph {project['version']}\n"
 
 
 def test_types_are_simplified_under_later_requirements(command):
@@ -217,6 +235,8 @@ def test_random_finds_a_mask_that_is_long_enough(command):
         ("infer m.onnx --dim M=1", "no size named 'M'"),
         ("infer m.onnx --dim N=-1", "cannot be -1"),
         ("infer m.onnx --dim N=1 --dim N=2", "twice"),
+        ("infer m.onnx --dim N=1,N=2", "twice"),
+        ("infer m.onnx --dim N=1,000", "without separators"),
         ("infer m.onnx --input x=float32", "cannot read the type"),
         ("infer m.onnx --input x=float32[N,4]", "must broadcast"),
         ("infer m.onnx --require N<0", "never holds"),

@@ -10,13 +10,25 @@ from collections.abc import Sequence
 
 from opgraph.cli import bench, check, infer, ops, run, show, spec
 from opgraph.cli.importing import import_hint, import_user_module
-from opgraph.errors import OpGraphError, printable
+from opgraph.cli.text import print_error
+from opgraph.errors import OpGraphError
 
 _COMMANDS = {"infer": infer, "run": run, "show": show, "bench": bench, "ops": ops, "spec": spec, "check": check}
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when it is asked for, since that takes a while."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from importlib import metadata
+
+        print(f"opgraph {metadata.version('opgraph')}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="opgraph", description="Operator graphs with symbolic shapes.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
@@ -39,10 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except OpGraphError as error:
         hint = import_hint(error, arguments.modules) if "model" in arguments else ""
-        print(f"error: {printable(str(error))}{hint}", file=sys.stderr)
+        print_error(f"{error}{hint}")
         return 1
     except MemoryError as error:
-        print(f"error: out of memory. {error}", file=sys.stderr)
+        print_error(f"out of memory. {error}")
         return 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

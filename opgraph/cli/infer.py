@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
 import attrs
@@ -12,7 +11,7 @@ import attrs
 from opgraph.cli.model import add_model_arguments, add_repeated, open_model
 from opgraph.cli.outputs import protect_model
 from opgraph.cli.report import Report
-from opgraph.cli.text import print_sections
+from opgraph.cli.text import print_error, print_sections
 from opgraph.cli.verify import verify
 
 
@@ -52,5 +51,5 @@ def run(arguments: argparse.Namespace) -> int:
         print_sections(report.sections(arguments.all) | {"Verification": [trial.row for trial in trials]})
     if failed or unverified:
         what = "verification failed" if failed else "no tensor could be verified"
-        print(f"error: {what}" + ", so nothing was written" * bool(arguments.output), file=sys.stderr)
+        print_error(what + ", so nothing was written" * bool(arguments.output))
     return int(failed or unverified)

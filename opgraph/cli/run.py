@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ import numpy as np
 from opgraph import dtypes
 from opgraph.backends.device import Array, HostArray, find_device
 from opgraph.builder.draft import Draft
-from opgraph.cli.arrays import SUFFIXES, read_arrays, write_arrays
-from opgraph.cli.model import add_model_arguments, add_repeated, open_model
+from opgraph.cli.arrays import SUFFIXES, key_of, read_arrays, write_arrays
+from opgraph.cli.model import add_model_arguments, add_repeated, open_model, split_assignments
 from opgraph.cli.outputs import check_suffix, protect_model
 from opgraph.cli.sampling import is_bad_data, random_feed, sizes_of, sizes_to_try
 from opgraph.cli.text import format_sizes, print_sections
@@ -53,7 +54,7 @@ def first_run(
 
     `output` is a file that the caller will write, and that must not be the model's.
     """
-    model, imported = open_model(arguments, filter(_is_type, arguments.input))
+    model, imported = open_model(arguments, filter(_is_type, _input_flags(arguments)))
     protect_model(output, arguments, model)
     del model  # it holds a second copy of the weights
     graph = imported.graph
@@ -83,13 +84,20 @@ def run(arguments: argparse.Namespace) -> int:
 def feed_files(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     """Return the name, which may be empty, and the path of each `--input` that gives a file."""
     files = []
-    for text in arguments.input:
-        name, equals, path = text.partition("=")
-        if not _is_type(text):
-            files.append(
-                ("", text) if not equals or (text.endswith(SUFFIXES) and os.path.exists(text)) else (name, path)
-            )
+    for text in itertools.filterfalse(_is_type, _input_flags(arguments)):
+        name, path = ("", text) if "=" not in text or _is_file(text) else text.split("=", 1)
+        files.append((name.strip(), os.path.expanduser(path.strip() if name else path)))
     return files
+
+
+def _input_flags(arguments: argparse.Namespace) -> Iterator[str]:
+    """Yield each `--input`, with a list of several split up."""
+    for text in arguments.input:
+        yield from [text] if _is_file(text) or _is_file(text.partition("=")[2]) else split_assignments(text)
+
+
+def _is_file(text: str) -> bool:
+    return text.endswith(SUFFIXES) and os.path.exists(text)
 
 
 def _is_type(text: str) -> bool:
@@ -102,9 +110,10 @@ def _needed(draft: Draft) -> list[str]:
 
 def _read_feeds(draft: Draft, files: Iterable[tuple[str, str]]) -> dict[str, HostArray]:
     feeds: dict[str, HostArray] = {}
+    inputs = {key_of(tensor.name): tensor.name for tensor in draft.inputs}
     for name, path in files:
         for key, array in _named(read_arrays(path), name, path, _needed(draft)).items():
-            if feeds.setdefault(key, array) is not array:
+            if feeds.setdefault(inputs.get(key, key), array) is not array:
                 raise FeedError(f"the input {key!r} is given twice")
     for tensor in draft.inputs:  # NumPy's files cannot hold bfloat16
         if tensor.type.dtype == dtypes.BFLOAT16 and tensor.name in feeds and feeds[tensor.name].dtype == np.float32:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ _WIDEST_COLUMN = 60  # one long name should not push every other line to the rig
 
 
 def print_sections(sections: Mapping[str, Iterable[Sequence[str]]]) -> None:
-    """Each heading that has rows, and those rows in columns."""
+    """Print each heading that has rows, and those rows in columns."""
     bold = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     blocks = [
         "\n".join([f"\x1b[1m{heading}\x1b[0m" if bold else heading, *lines])
@@ -20,6 +21,11 @@ def print_sections(sections: Mapping[str, Iterable[Sequence[str]]]) -> None:
         if (lines := _aligned(rows))
     ]
     print("\n\n".join(blocks))
+
+
+def print_error(message: str) -> None:
+    """Print an error. Its own further lines are indented, so any other line break is part of a name, and is escaped."""
+    print("error:", re.sub(r"\n(?!\n*  )", r"\\n", printable(message)), file=sys.stderr)
 
 
 def counted(count: int, noun: str) -> str:

@@ -144,7 +144,9 @@ def _parse_text(text: str, label: str, form: str) -> onnx.ModelProto:
         RuntimeError,
     ) as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise ModelError(f"{label} is not valid {_FORM_NAMES[form]}: {printable(cause[:600])}") from None
+        raise ModelError(
+            f"{label} is not valid {_FORM_NAMES[form]}: {printable(' '.join(cause[:600].split()))}"
+        ) from None
 
 
 def _complete(model: onnx.ModelProto, label: str) -> onnx.ModelProto:

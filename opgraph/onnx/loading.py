@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -11,9 +12,9 @@ import onnx
 
 from opgraph import dtypes
 from opgraph.builder import Graph
-from opgraph.dims import parse_size
+from opgraph.dims import Condition, Expr, parse_size
 from opgraph.errors import GraphError, ModelError
-from opgraph.ir import Tensor
+from opgraph.ir import Tensor, TensorType
 from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.onnx.files import Source, naming_bad_text, read_model
 from opgraph.onnx.functions import read_opsets
@@ -63,8 +64,27 @@ def import_model(
     weights: Weights = "read",
 ) -> Imported:
     """Return the graph of a model that was read from `path`, with what relates it to the model's own names."""
+    require = [require] if isinstance(require, str | Condition) else () if require is None else require
+    _check_options(inputs, dims, require, overridable)
     with naming_bad_text(model):
-        return _import(model, path, inputs or {}, dims, require, overridable, weights)
+        return _import(
+            model, path, {name: str(type) for name, type in (inputs or {}).items()}, dims, require, overridable, weights
+        )
+
+
+def _check_options(inputs: object, dims: object, require: object, overridable: object) -> None:
+    def is_table(option: object, kinds: type | tuple[type, ...]) -> bool:
+        items = option.items() if isinstance(option, Mapping) else [(None, None)]
+        return option is None or all(isinstance(k, str) and isinstance(v, kinds) for k, v in items)
+
+    for name, option, is_valid, example in (
+        ("inputs", inputs, is_table(inputs, (str, TensorType)), '{"x": "float32[1, 3, H, W]"}'),
+        ("dims", dims, is_table(dims, (numbers.Integral, str, Expr)), '{"batch": 1}'),
+        ("require", require, isinstance(require, Iterable) and not isinstance(require, Mapping | bytes), '["H >= 32"]'),
+        ("overridable", overridable, overridable in (None, True, False), "True"),
+    ):
+        if not is_valid:
+            raise GraphError(f"{name} must be written as in {name}={example}, not {option!r:.80}")
 
 
 def _import(
@@ -72,7 +92,7 @@ def _import(
     path: Path | None,
     given: Mapping[str, str],
     dims: Mapping[str, int | str] | None,
-    require: str | Sequence[str],
+    require: Iterable[str],
     overridable: bool | None,
     weights: Weights,
 ) -> Imported:
@@ -94,7 +114,7 @@ def _import(
             scope.values[name] = graph.draft.add_input(name, type.dtype, shape, default)
         except GraphError as error:
             raise ModelError(str(error)) from None
-    for condition in [require] if isinstance(require, str) else require:
+    for condition in require:
         graph.require(condition)
     scope.add_contents(source)
     for value in source.output:
@@ -110,7 +130,7 @@ def _fixed_initializers(model: onnx.ModelProto, overridable: bool | None) -> set
     listed = {value.name for value in model.graph.input}
     stored = initializers(model.graph)
     both = listed & stored.keys()
-    if overridable is False or (overridable is None and model.ir_version < FIRST_IR_WITH_DEFAULTS):
+    if not (model.ir_version >= FIRST_IR_WITH_DEFAULTS if overridable is None else overridable):
         return both
     dense = {name: tensor for name in both if isinstance(tensor := stored[name], onnx.TensorProto)}
     unsupported = {name for name, tensor in dense.items() if tensor.data_type not in dtypes.ONNX_CODES}

@@ -38,9 +38,9 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"save needs a path to write to, not {path!r:.80}")
     check_model_suffix(Path(path))
-    if opset is not None and (type(opset) is not int or not OLDEST_OPSET <= opset <= NEWEST_OPSET):
+    if opset is not None and (not isinstance(opset, int | np.integer) or not OLDEST_OPSET <= opset <= NEWEST_OPSET):
         raise ModelError(f"opset must be an int from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
-    export = _at_default_opset(graph) if opset is None else Export(graph, opset, "inline")
+    export = _at_default_opset(graph) if opset is None else Export(graph, int(opset), "inline")
     target, weights = Path(path), export.weights
 
     if export.model.ByteSize() + sum(array.nbytes + _FRAMING for _, array in weights) >= MAX_BYTES:

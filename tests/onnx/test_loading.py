@@ -154,6 +154,29 @@ def test_the_user_may_narrow_the_inputs():
         og.load(model, dims={"pst": 1})
 
 
+@pytest.mark.parametrize("read", [og.load, og.onnx.annotate])
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("inputs", ["x"]),
+        ("inputs", {"x": (1, 3)}),
+        ("dims", "N=1"),
+        ("dims", {0: 1}),
+        ("require", 5),
+        ("overridable", "no"),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(read, option, value):
+    with pytest.raises(og.GraphError, match=f"{option} must be written as in {option}="):
+        read(RELU, **{option: value})
+
+
+def test_options_take_opgraphs_own_objects():
+    size = og.dims.symbol("M")
+    g = og.load(RELU, inputs={"x": og.load(RELU)["y"].type}, dims={"N": 2 * size}, require=size >= 1)
+    assert (types(g, "y"), len(g.requirements)) == (["float32[2*M]"], 1)
+
+
 def test_an_initializer_that_is_an_input_is_a_default():
     graph = "(float[4] x, int64[2] s) => (float[] y) <int64[2] s = {1, 4}> { y = Reshape(x, s) }"
     g = og.load(text(graph))
