@@ -19,7 +19,7 @@ _COMMANDS = {"infer": infer, "run": run, "show": show, "bench": bench, "ops": op
 class _Version(argparse.Action):
     """Looks the version up only when it is asked for, since that takes a while."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         from importlib import metadata
 
         print(f"opgraph {metadata.version('opgraph')}")

@@ -130,10 +130,11 @@ def _is_name(text: str) -> bool:
 
 
 def _formulas(texts: Sequence[str]) -> dict[str, Size]:
-    """The dims that are names, or formulas whose symbols a run can work out. The rest are only odd names."""
+    """Return the dims that are names, or formulas whose symbols a run can work out. The rest are only odd names."""
     found: dict[str, Size] = {text: dims.symbol(text) for text in texts if _is_name(text)}
     solved = set(found)
     pending = {text: size for text in texts if text not in found and (size := _formula(text, solved)) is not None}
+    pending = {text: size for text, size in pending.items() if not _is_example(size, solved)}
     readers = defaultdict(list)
     for text, size in pending.items():
         for name in size.symbols:
@@ -147,6 +148,15 @@ def _formulas(texts: Sequence[str]) -> dict[str, Size]:
             solved |= unsolved
             queue.extend(reader for name in unsolved for reader in readers[name])
     return found
+
+
+def _is_example(size: Expr, names: set[str]) -> bool:
+    """Return whether a formula is another dim plus a number, which often holds only for the exporter's example.
+
+    A decoder that was traced with one new token calls its mask's length `past + 1`, yet takes any number of them.
+    """
+    [name, *others] = size.symbols
+    return not others and name in names and isinstance(offset := size - dims.symbol(name), int) and offset > 0
 
 
 def _formula(text: str, names: set[str]) -> Expr | None:

@@ -145,6 +145,18 @@ def test_odd_dims_become_distinct_symbols():
     assert types(og.load(model), "x") == [expected]
 
 
+def test_a_mask_named_for_one_new_token_takes_any_number(tmp_path):
+    g = og.load(
+        text("""(float[past] old, float[seq] new, float["past + 1"] mask) => (float[] y) {
+            all = Concat<axis=0>(old, new) y = Mul(all, mask) }""")
+    )
+    assert run(g, old=[1], new=[2, 3], mask=[1, 0, 1]) == {"y": [1, 0, 3]}
+    built = og.Graph()  # a formula that the user wrote is meant
+    built.output(built.input("values", "float32[N]"), built.input("edges", "float32[N + 1]"))
+    og.save(built, tmp_path / "m.onnx")
+    assert types(og.load(tmp_path / "m.onnx"), "edges") == ["float32[N + 1]"]
+
+
 def test_the_user_may_narrow_the_inputs():
     model = with_dims("batch size", "past", "past + seq")
     assert types(og.load(model, dims={"batch size": 2, "past": 0}), "x") == ["float32[2, 0, seq]"]
@@ -286,3 +298,10 @@ def test_a_subgraph_sees_the_real_sizes_of_a_run_that_breaks_an_assumption():
     )
     assert run(g, x=np.ones((2, 4, 1), "float32"), c=True) == {"y": [4]}
     assert run(g, x=np.ones((2, 4, 0), "float32"), c=True) == {"y": [0]}  # 0 rows copies N
+
+
+def test_a_scale_of_unknown_length_may_be_one_scale():
+    g = og.load(text("(int8[3] x, float[K] scale) => (float[] y) { y = DequantizeLinear(x, scale) }"))
+    assert run(g, x=[1, 2, 3], scale=[2]) == {"y": [2, 4, 6]}
+    with pytest.raises(og.RequirementError, match="one scale"):
+        run(g, x=[1, 2, 3], scale=[2, 2, 2])

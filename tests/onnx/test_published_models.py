@@ -87,9 +87,12 @@ def test_piper_agrees_with_onnxruntime_when_its_noise_is_off():
 
 
 def test_kokoro_agrees_with_onnxruntime():
-    """Its vocoder takes the phase of a spectrum, which rounding decides wherever that is near silent.
+    """This works round a known difference, so the two whole waveforms are not compared.
 
-    So the model is compared in two parts: up to the spectrum, and from onnxruntime's phases to the waveform.
+    The vocoder takes the phase of a spectrum. Where a bin is exactly real, our imaginary part is 0, and onnxruntime's
+    is rounding noise of either sign, so a negative bin's phase is pi here and pi or -pi there (see docs/onnx.md).
+    Rounding decides the phase of a near-silent bin too. So the model is compared in two parts: up to the spectrum,
+    and from onnxruntime's phases to the waveform.
     """
     spectrum, polar = (f"/decoder/decoder/generator/{node}_output_0" for node in ("STFT", "Concat_3"))
     rest = onnx.load(download(*KOKORO))

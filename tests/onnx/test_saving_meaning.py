@@ -233,3 +233,15 @@ def test_subgraphs_follow_replaced_inputs(path):
     check(path)
     assert run_in_onnxruntime(path, {"n": np.array(0), "x": np.ones((4, 5), "float32")})[1].shape == (0, 4, 5)
     check(og.onnx.annotate(parse(LOOP), inputs={"x": "float32[...]"}))
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_ceil_mode_counts_with_valid_padding(op, path):
+    pool = f'{op}<kernel_shape=[2, 2], strides=[2, 2], auto_pad="VALID", ceil_mode=1>'
+    onnx.save(model := parse(f"(double[1, 1, 5, 4] x) => (double[A, B, C, D] y) {{ y = {pool}(x) }}"), path)
+    explicit = og.load(onnx.printer.to_text(model).replace("VALID", "NOTSET"))
+    x = np.arange(1.0, 21).reshape(1, 1, 5, 4)
+    np.testing.assert_allclose(slope(og.load(path), x), slope(explicit, x))
+    onnx.save(onnx.parser.parse_model(onnx.printer.to_text(model).replace("double", "float")), path)
+    feeds = {"x": x.astype("float32")}
+    np.testing.assert_allclose(run(og.load(path), **feeds)["y"], run_in_onnxruntime(path, feeds)[0], 1e-6, strict=True)
