@@ -99,7 +99,7 @@ def test_resize_goes_on_after_data_dependent_nodes():
     doubled = x * 2
     values, _ = ops.Unique()(x)
     grid = ops.Reshape()(values, [values.shape[0], 1]) + doubled
-    g.output(grid=grid, best=ops.ArgMaxWithValue()(ops.Unique()(values / 2)[0])[1])
+    g.output(grid=grid, best=ops.ArgMaxWithValue()(ops.Unique()(ops.Div()(values, 2))[0])[1])
     assert str(grid.type) == "int64[u0, N]"
     exe = og.compile(g)
     for feed in ([3, 3, 8], [5, 6, 7], [3, 3, 9], [4]):
@@ -289,3 +289,84 @@ def test_the_result_that_was_dropped_last_lends_its_memory_first():
     latest = held[-1].ctypes.data
     del held
     assert [exe.run(feeds)["y"].ctypes.data for _ in range(3)] == [latest] * 3
+
+
+def test_inputs_that_the_chosen_outputs_do_not_read_need_no_feed():
+    g = og.Graph()
+    a, b = g.input("a", "float32[N]"), g.input("b", "float32[M]")
+    both = ops.Concat(axis=0)(ops.Unsqueeze()(a, [0]), ops.Unsqueeze()(b, [0]))  # requires N == M
+    g.output(best=ops.ArgMaxWithValue()(b)[1], both=both)
+    g.apply("ArgMax", a, name="first")  # in the whole graph, N >= 1 follows from what the others require
+    exe = og.compile(g, outputs=["first"])
+    assert exe.run({"a": X[1]})["first"] == exe.run({"a": X[1], "b": X[0]})["first"] == exe.call([X[1], X[0]])[0] == 2
+    with pytest.raises(og.RequirementError, match="N >= 1"):
+        exe.run({"a": X[0, :0]})
+    with pytest.raises(og.FeedError, match=r"input 'a'.* is missing"):
+        exe.run({"b": X[0]})
+
+
+@pytest.mark.parametrize("phase", ["bind", "launch"])
+def test_a_late_decline_hands_over_its_own_step_and_nothing_starts_again(phase):
+    launched, declined = [], []
+
+    def decline(self, *arrays):
+        declined.append(1)
+        raise og.Decline("not these")
+
+    @og.register_kernel("Neg", priority=98)
+    class NeedsWorkspace(og.KernelMod):
+        def resize(self, inputs, outputs):
+            return [og.TensorType("float32", (1000, *inputs[0].shape))]
+
+        def launch(self, inputs, workspace, outputs, stream):
+            workspace[0][...] = -inputs[0]
+            outputs[0][...] = workspace[0][-1]
+
+    og.register_kernel("Neg", priority=99)(type("Unwilling", (og.KernelMod,), {"launch": decline, phase: decline}))
+    og.register_kernel("Abs", priority=99)(lambda xp, op, x: launched.append(1) or abs(x) + 1)
+    g = og.Graph()
+    y = g.input("x", "float32[N]")
+    for _ in range(5):
+        y = ops.Neg()(ops.Abs()(y))
+    g.output(y=y)
+    exe = og.compile(g)
+    for runs in (1, 2):
+        assert exe.run({"x": X[0]})["y"].tolist() == [-5, -6, -7]
+        assert (len(launched), len(declined)) == (5 * runs, 5)
+    assert exe.explain().count("Unwilling declined: not these") == 5
+
+
+def test_an_assumption_that_data_breaks_launches_nothing_twice():
+    launched = []
+    og.register_kernel("Relu", priority=99)(lambda xp, op, x: launched.append(1) or xp.maximum(x, 0))
+    g = og.Graph()
+    x = g.input("x", "float32[2, 3]")
+    count = ops.NonZero()(ops.Relu()(x)).shape[1]
+    y = ops.Reshape()(x, [count, -1])
+    g.output(y=-y, shape=ops.Shape()(y))
+    assert g.assumptions
+    exe = og.compile(g)
+    for feed, shape in ((X - 2, [3, 2]), (-X, [2, 3]), (X - 4, [1, 6])):
+        out = exe.run({"x": feed})
+        np.testing.assert_array_equal(out["y"], -feed.reshape(shape), strict=True)
+        assert out["shape"].tolist() == shape
+    assert len(launched) == 3
+
+
+@pytest.mark.parametrize("phase", ["resize", "launch"])
+def test_with_fallback_the_cpu_takes_what_the_gpu_kernels_decline(phase):
+    @og.register_op("Positives")
+    class Positives(og.Primitive):
+        def infer_shape(self, ctx, x):
+            return (ctx.fresh_size(),)
+
+    def decline(self, *arguments):
+        raise og.Decline("not these")
+
+    og.register_kernel("Positives")(lambda xp, op, x: x[x > 0])
+    og.register_kernel("Positives", device="gpu")(type("Unwilling", (og.KernelMod,), {phase: decline}))
+    g = og.Graph()
+    g.output(y=-Positives()(g.input("x", "int64[N]") - 1))
+    exe = og.compile(g, "gpu-emulated", fallback=True)
+    assert exe.run({"x": np.arange(4)})["y"].tolist() == [-1, -2]
+    assert "<lambda> on cpu\n    Unwilling declined: not these" in exe.explain()

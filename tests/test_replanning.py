@@ -10,7 +10,7 @@ import pytest
 
 import opgraph as og
 from opgraph import ops
-from opgraph.executor.planner import Planner
+from opgraph.executor.arena import Arena
 from opgraph.testing.contenders import default_devices
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8
@@ -80,17 +80,12 @@ def test_any_order_of_shapes(network, device):
 
 
 @pytest.mark.parametrize("device", default_devices())
-def test_an_arena_is_stretched_while_all_sizes_grow_alike(device, monkeypatch):
+def test_the_arena_grows_with_the_sizes(device):
     g, rng = built(residuals), np.random.default_rng(0)
     feeds = [
-        {name: rng.standard_normal((n, 64), "float32") for name in g.inputs} for n in (9, 12, 17, 10, 70, 3, 71, 200)
+        {name: rng.standard_normal((n, 64), "float32") for name in g.inputs} for n in (9, 12, 17, 10, 70, 3, 71, 200, 9)
     ]
-    exe = og.compile(g, device)
-    results = [exe.run(feeds[0])]
-    with monkeypatch.context() as patch:
-        patch.delattr(Planner, "first_stage")
-        results += map(exe.run, feeds[1:])
-    assert_as_first_runs(g, feeds, results)
+    assert_as_first_runs(g, feeds, list(map(og.compile(g, device).run, feeds)))
 
 
 def test_threads_that_revise_at_once():
@@ -99,9 +94,9 @@ def test_threads_that_revise_at_once():
         assert_as_first_runs(g, feeds, list(pool.map(og.compile(g).run, feeds)))
 
 
-def test_a_growing_cache_is_seldom_planned_from_nothing_and_resizes_only_what_it_reaches(monkeypatch):
-    planned, resized, first_stage = [], [], Planner.first_stage
-    monkeypatch.setattr(Planner, "first_stage", lambda *args, **keys: planned.append(1) or first_stage(*args, **keys))
+def test_a_growing_cache_seldom_moves_the_arena_and_resizes_only_what_it_reaches(monkeypatch):
+    layouts, resized, lay_out = [], [], Arena.lay_out
+    monkeypatch.setattr(Arena, "lay_out", lambda *arguments: layouts.append(1) or lay_out(*arguments))
 
     @og.register_kernel("Tanh", priority=99)
     class Counting(og.KernelMod):
@@ -114,7 +109,8 @@ def test_a_growing_cache_is_seldom_planned_from_nothing_and_resizes_only_what_it
     exe = og.compile(built(decoder))
     for length in range(100, 200):
         exe.run({"x": np.ones((1, 64), "float32"), "past": np.ones((length, 64), "float32")})
-    assert len(planned) <= len(resized) <= 5  # each plan or stretch leaves room for a quarter more
+    assert len(resized) == 1
+    assert len(layouts) <= 5  # each leaves room for a quarter more
 
 
 @pytest.mark.parametrize("where", ["an intermediate", "workspace"])

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, cast
 
 import attrs
 
 from opgraph import registry
-from opgraph.backends.device import find_device
+from opgraph.backends.copying import OnHost
+from opgraph.backends.device import Device, find_device
 from opgraph.backends.formula import FORMULA
 from opgraph.backends.function import FunctionKernel
-from opgraph.backends.kernel import Decline, KernelMod, Runnable, TensorInfo, WrongResult
+from opgraph.backends.kernel import Chosen, Decline, KernelMod, Runnable, TensorInfo, WrongResult
 from opgraph.dtypes import DType, name_of
 from opgraph.errors import KernelError, NoKernelError, OpGraphError
 from opgraph.infer.primitive import defines
-from opgraph.ir import Node, Program, TensorType
+from opgraph.ir import Node, Program, Tensor, TensorType
 from opgraph.registry import KernelRecord
-
-_MAX_LATE_REFUSALS = 256
 
 
 @attrs.frozen
@@ -34,24 +34,6 @@ class Settings:
 
     def lookup(self, op_name: str) -> registry.OpRecord:
         return self.table.get(op_name) or registry.lookup(op_name)
-
-
-@attrs.define(eq=False)
-class Chosen:
-    """A kernel that is resized and ready to launch, and why those before it were passed over."""
-
-    name: str
-    kernel: KernelMod
-    workspace: Sequence[TensorType] = ()
-    refusals: Sequence[str] = ()
-    is_builtin: bool = True
-    withdrawn: dict[Hashable, str] = attrs.Factory(dict)  # shared by all of this node's copies of the kernel
-
-    def withdraw(self, shapes: Sequence[Hashable], why: str) -> None:
-        """Decline inputs of these shapes after all."""
-        if len(self.withdrawn) >= _MAX_LATE_REFUSALS:
-            self.withdrawn.clear()
-        self.withdrawn[tuple(shapes)] = why
 
 
 def kernels_for(op_name: str, kind: str, settings: Settings) -> Sequence[KernelRecord]:
@@ -83,8 +65,6 @@ def _unless_declined(answer: Any) -> Any:
 
 def _resize(first: Chosen, inputs: Any, outputs: Sequence[TensorInfo]) -> tuple[KernelMod, Sequence[TensorType]]:
     """A resized copy of an initialised kernel, and its workspace."""
-    if first.withdrawn and (reason := first.withdrawn.get(tuple([x and x.shape for x in inputs]))) is not None:
-        raise Decline(reason)
     kernel = object.__new__(type(first.kernel))  # a shallow copy, at a fifth of the cost of copy.copy
     kernel.__dict__ = first.kernel.__dict__.copy()
     if first.is_builtin or type(kernel) is FunctionKernel:
@@ -104,6 +84,10 @@ def _resize_users(kernel: KernelMod, original: KernelMod, inputs: Any, outputs: 
     return tuple(workspace)
 
 
+def _symbolic_info(tensor: Tensor | None) -> Any:
+    return tensor and TensorInfo(tensor.type.dtype, cast(Any, tensor.type.shape), tensor.data)
+
+
 class Candidates:
     """The kernels that may run one node. Each is initialised once, when it is first tried."""
 
@@ -111,6 +95,7 @@ class Candidates:
         self._node, self._settings, self._compile = node, settings, compile
         self._initialised: dict[int, Chosen | str] = {}
         name, device = node.op.op_name, find_device(settings.device)
+        self._device = device
         self._options = [(kernel, device) for kernel in kernels_for(name, device.kind, settings)]
         if defines(node.op, "expand") and settings.kernels.get(name, FORMULA.name) == FORMULA.name:
             self._options.append((FORMULA, device))
@@ -118,41 +103,68 @@ class Candidates:
             self._options += [(kernel, find_device("cpu")) for kernel in kernels_for(name, "cpu", settings)]
 
     def first(self) -> Chosen:
-        """The first kernel to take the node's dtypes, not yet resized."""
+        """The first kernel to take the node's dtypes, not yet resized. Its device is where the node is placed."""
         return self.resized(None, ())
 
-    def resized(self, inputs: Sequence[TensorInfo | None] | None, outputs: Sequence[TensorInfo]) -> Chosen:
-        refusals: tuple[str, ...] = ()
-        for index, (record, _) in enumerate(self._options):
+    def resized(
+        self,
+        inputs: Sequence[TensorInfo | None] | None,
+        outputs: Sequence[TensorInfo],
+        after: tuple[Any, Decline] | None = None,
+    ) -> Chosen:
+        """The first kernel to take these shapes. `after` is a `Chosen` that declined at launch, and its reason."""
+        refusals = (*after[0].refusals, f"{after[0].name} declined: {after[1]}") if after else ()
+        for record, device in self._options[len(refusals) :]:
             try:
-                first = self._initialised.get(index) or self._initialised.setdefault(index, self._initialise(index))
+                first = self._initialised.get(len(refusals)) or self._initialise(len(refusals))
                 if isinstance(first, str):
-                    raise Decline(first)
+                    refusals += (first,)
+                    continue
                 kernel, workspace = (first.kernel, ()) if inputs is None else _resize(first, inputs, outputs)
             except Decline as reason:
                 refusals += (f"{record.name} declined: {reason}",)
+                continue
             except Exception as error:
                 raise failure(self._node, record.name, error) from error
-            else:
-                return Chosen(first.name, kernel, workspace, refusals, first.is_builtin, first.withdrawn)
+            if inputs is not None and device is not self._device and self.first().kernel.device is not device:
+                kernel, workspace = OnHost(kernel, workspace, self._device), ()
+            return Chosen(first.name, kernel, workspace, refusals, first.is_builtin)
         raise NoKernelError(self._describe_lack(refusals))
 
+    def warm_up(self) -> None:
+        """Have each kernel that takes the node's dtypes compile all that it can need."""
+        node = self._node
+        inputs, outputs = list(map(_symbolic_info, node.inputs)), list(map(_symbolic_info, node.outputs))
+        for index, (record, device) in enumerate(self._options):
+            try:
+                first = self._initialised.get(index) or self._initialise(index)
+                with contextlib.suppress(Decline), device.in_order():
+                    if not isinstance(first, str):
+                        first.kernel.warm_up(inputs, outputs)
+            except Exception as error:
+                raise failure(node, record.name, error) from error
+            if record.is_builtin and record.priority <= 0 and not isinstance(first, str):
+                return  # a built-in plain kernel takes every size
+
     def _initialise(self, index: int) -> Chosen | str:
-        (record, device), node = self._options[index], self._node
+        """Initialise a candidate, and remember it, or the line that says why it declined."""
+        try:
+            answer: Chosen | str = self._new_kernel(*self._options[index])
+        except Decline as reason:
+            answer = f"{self._options[index][0].name} declined: {str(reason) or 'no reason given'}"
+        return self._initialised.setdefault(index, answer)
+
+    def _new_kernel(self, record: KernelRecord, device: Device) -> Chosen:
+        node = self._node
         given: list[DType | None] = [tensor and tensor.type.dtype for tensor in node.inputs]
         if not record.takes(given):
-            return f"it does not take ({', '.join(name_of(dtype) for dtype in given if dtype is not None)})"
+            raise Decline(f"it does not take ({', '.join(name_of(dtype) for dtype in given if dtype is not None)})")
         kernel: KernelMod = record.factory()
         kernel.op, kernel.device, kernel.compile = node.op, device, self._compile
         kernel.threads, kernel.forced = self._settings.threads, node.op.op_name in self._settings.kernels
         inputs: list[Any] = [tensor and TensorInfo(tensor.type.dtype, data=tensor.data) for tensor in node.inputs]
-        try:
-            with device.in_order():
-                _unless_declined(
-                    cast(Any, kernel).init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs])
-                )
-        except Decline as reason:
-            return str(reason) or "no reason given"
+        with device.in_order():
+            _unless_declined(cast(Any, kernel).init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs]))
         return Chosen(record.name, kernel, is_builtin=record.is_builtin)
 
     def _describe_lack(self, refusals: Sequence[str]) -> str:

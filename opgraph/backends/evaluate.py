@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opgraph.backends.array.common import View
-from opgraph.backends.choice import Candidates, Settings, kernels_for
+from opgraph.backends.choice import Candidates, Settings, failure, kernels_for
 from opgraph.backends.device import HostArray, find_device
 from opgraph.backends.function import FunctionKernel
 from opgraph.backends.kernel import Decline, TensorInfo
@@ -22,14 +22,25 @@ _STREAM = find_device("cpu").open_stream(1)
 
 def evaluate(op: Primitive, arrays: Sequence[HostArray | None], types: Sequence[TensorType]) -> list[HostArray] | None:
     """The outputs, which have these static types; or None if no plain kernel gives them. A run will say why."""
-    outputs = [np.empty(type.static_shape, type.dtype) for type in types]
-    if not any(output.size for output in outputs):
-        return outputs
     try:
-        kernel, workspace = _plain_kernel(op, arrays, outputs)
-        _STREAM.run(lambda _: kernel.launch(arrays, workspace, outputs, _STREAM) or [], ())
+        return _launch(op, arrays, types)
     except Exception:
         return None
+
+
+def compute(node: Node) -> list[HostArray]:
+    """The outputs of a node whose inputs are constants. If its kernel fails, the error names the node."""
+    try:
+        return _launch(node.op, [x and x.data for x in node.inputs], [y.type for y in node.outputs])
+    except Exception as error:
+        raise failure(node, "array", error) from error
+
+
+def _launch(op: Primitive, arrays: Sequence[HostArray | None], types: Sequence[TensorType]) -> list[HostArray]:
+    outputs = [np.empty(type.static_shape, type.dtype) for type in types]
+    if any(output.size for output in outputs):
+        kernel, workspace = _plain_kernel(op, arrays, outputs)
+        _STREAM.run(lambda _: kernel.launch(arrays, workspace, outputs, _STREAM) or [], ())
     return outputs
 
 

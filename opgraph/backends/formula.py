@@ -1,7 +1,9 @@
-"""The last resort for an operator that has a formula, where the formula could not be inlined."""
+"""The kernel that runs an operator's expansion, where that could not be inlined. Users know it as "formula"."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from collections.abc import Sequence
 
 from opgraph.backends.device import Array, Stream
@@ -9,11 +11,18 @@ from opgraph.backends.function import store
 from opgraph.backends.kernel import KernelMod, TensorInfo
 from opgraph.builder.draft import Draft
 from opgraph.builder.graph import expand_formula
+from opgraph.errors import InferenceError
 from opgraph.registry import KernelRecord
 
 
 class FormulaKernel(KernelMod):
-    """Builds the formula for the concrete shapes, and runs it as a graph of its own."""
+    """Builds the expansion for the concrete shapes, and runs it as a graph of its own."""
+
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        with contextlib.suppress(InferenceError):  # some expansions take only concrete shapes
+            trial = copy.copy(self)
+            trial.resize(inputs, outputs)
+            trial._run.warm_up()
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         draft = Draft()

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.device import Array, Stream
-from opgraph.backends.kernel import KernelMod, PendingOutput, WrongResult
+from opgraph.backends.gpu.launcher import warm_up_named_by
+from opgraph.backends.kernel import KernelMod, PendingOutput, TensorInfo, WrongResult
 from opgraph.errors import RegistryError
 from opgraph.infer.signature import Signature
 
@@ -36,6 +37,9 @@ class FunctionKernel(KernelMod):
 
     def __init__(self, function: Callable[..., Any], extras: frozenset[str]) -> None:
         self._function, self._extras = function, extras
+
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        warm_up_named_by(self._function, self.device)
 
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias, final
+from typing import Any, ClassVar, Protocol, TypeAlias, final
 
 import attrs
 
@@ -13,11 +13,19 @@ from opgraph.backends.device import Array, Device, HostArray, Stream
 from opgraph.dtypes import DType
 from opgraph.ir import Program, TensorType
 
-Runnable: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # inputs in order -> outputs in order
 Join: TypeAlias = Callable[[Sequence[Any]], Callable[[], object]]
 
 # Below this many elements, NumPy is done before a tuned kernel could be loaded, and a copy costs next to nothing.
 SMALL_TENSOR = 4096
+
+
+class Runnable(Protocol):
+    """A compiled subgraph."""
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """Its outputs in order, for its inputs in order."""
+
+    def warm_up(self) -> None: ...
 
 
 class Decline(Exception):
@@ -39,6 +47,12 @@ class PendingOutput:
     def allocate(self, shape: Sequence[int]) -> Array:
         """The array to fill, now that its shape is known."""
         self.array = self.device.empty(tuple(map(int, shape)), self.dtype)
+        return self.array
+
+    def allocated(self, index: int) -> Array:
+        """The array that the kernel allocated for this, its output `index`."""
+        if self.array is None:
+            raise WrongResult(f"did not call outputs[{index}].allocate(shape), though that shape depends on data")
         return self.array
 
 
@@ -95,3 +109,14 @@ class KernelMod:
     ) -> Callable[[], object]:
         """`launch` for arrays that stay the same from run to run. Override it to do per-array work once."""
         return functools.partial(self.launch, inputs, workspace, outputs, stream)
+
+
+@attrs.define(eq=False)
+class Chosen:
+    """A kernel that has taken a node, with the workspace that it asked for and the reasons of those that declined."""
+
+    name: str
+    kernel: KernelMod
+    workspace: Sequence[TensorType] = ()
+    refusals: tuple[str, ...] = ()  # one for each earlier candidate
+    is_builtin: bool = True

@@ -1,5 +1,9 @@
-"""Infer, resize, launch. Knows no particular operator or device."""
+"""Runs compiled graphs: infer, resize, launch. It knows no particular operator or device.
 
-from opgraph.executor.executable import Executable, compile
+To follow a run, read `runner.py` (the loop), `shapes.py` (infer) and `planner.py` (resize and launch).
+"""
 
-__all__ = ["Executable", "compile"]
+from opgraph.executor.compiling import compile
+from opgraph.executor.executable import Executable, usable_cores
+
+__all__ = ["Executable", "compile", "usable_cores"]

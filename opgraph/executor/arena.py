@@ -1,67 +1,58 @@
-"""Places memory in one arena per device, so that what is never alive together overlaps."""
+"""The memory for intermediates and workspace: one allocation on each device, which the segments take turns with."""
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable
 
-from opgraph.backends.device import Device
-from opgraph.executor.plan import Memory, Step
+from opgraph.backends.device import Array, Device
+from opgraph.dtypes import UINT8, DType
+from opgraph.errors import KernelError
+from opgraph.passes.schedule import Block
 
 _ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:
-    return (size + _ALIGNMENT - 1) & -_ALIGNMENT or _ALIGNMENT
+    return (size + _ALIGNMENT - 1) & -_ALIGNMENT
 
 
-def place(steps: Sequence[Step], roomy: bool) -> dict[Device, int]:
-    """Set the offset of each memory that is neither constant nor loose. Returns the arenas' sizes.
+class Arena:
+    """A *need* is a block, and the bytes that something takes in it."""
 
-    Going backwards, memory is taken at its last reader, and given back at the step that writes it. If `roomy`, each
-    gets a quarter more than it needs.
-    """
-    arenas: dict[Device, _Arena] = defaultdict(_Arena)
-    held: set[Memory] = set()
-    for step in reversed(steps):
-        written = (*step.outputs, *step.workspace)
-        for buffer in (*written, *step.inputs):
-            if buffer and (memory := buffer.memory) not in held and memory.is_in_arena:
-                held.add(memory)
-                memory.size = aligned(memory.size + memory.size // 4 * roomy)
-                memory.offset = arenas[memory.device].take(memory.size)
-        for buffer in written:
-            if (memory := buffer.memory) in held:
-                arenas[memory.device].give(memory.offset, memory.size)
-    return {device: arena.size for device, arena in arenas.items()}
-
-
-class _Arena:
     def __init__(self) -> None:
-        self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # (start, stop), sorted, none touching another
+        self.memory: dict[Device, Array] = {}
+        self._rooms: dict[Block, int] = {}
+        self._offsets: dict[Block, int] = {}
 
-    def take(self, size: int) -> int:
-        """The start of the smallest gap that fits; failing that, the arena grows."""
-        best, least = -1, self.size + 1
-        for index, (start, stop) in enumerate(self._gaps):
-            if size <= stop - start < least:
-                best, least = index, stop - start
-        if best >= 0:
-            start, stop = self._gaps[best]
-            self._gaps[best : best + 1] = [(start + size, stop)] if size < least else []
-            return start
-        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
-        self.size = start + size
-        return start
+    def has_room(self, needs: Iterable[tuple[Block, int]]) -> bool:
+        rooms = self._rooms
+        return all(size <= rooms.get(block, -1) for block, size in needs)
 
-    def give(self, start: int, size: int) -> None:
-        stop = start + size
-        index = bisect.bisect(self._gaps, (start, stop))
-        if index < len(self._gaps) and self._gaps[index][0] == stop:
-            stop = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            index -= 1
-            start = self._gaps.pop(index)[0]
-        self._gaps.insert(index, (start, stop))
+    def lay_out(self, blocks: Iterable[Block], needs: Iterable[tuple[Block, int]]) -> dict[Device, int]:
+        """Put a segment's blocks side by side. Returns the bytes that each device's memory must grow to, if it must.
+
+        From the second time on, each block gets a quarter to spare, so that a growing size seldom needs a new layout.
+        """
+        sizes, ends = dict.fromkeys(blocks, 0), collections.defaultdict[Device, int](int)
+        for block, size in needs:
+            sizes[block] = max(sizes[block], size)
+        for block, size in sizes.items():
+            room = aligned(max(self._rooms[block], size + size // 4) if block in self._rooms else size)
+            self._rooms[block], self._offsets[block] = room, ends[block.device]
+            ends[block.device] += room
+        return {device: end for device, end in ends.items() if end > len(self.memory.get(device, ()))}
+
+    def grow(self, device: Device, size: int) -> None:
+        self.memory.pop(device, None)  # first, so that the old and the new are never held together
+        try:
+            self.memory[device] = device.empty((size,), UINT8)
+        except (MemoryError, ValueError) as error:
+            self._rooms.clear()  # the next layout starts afresh, with nothing to spare
+            raise KernelError(f"cannot allocate {size:,} bytes on {device.name} for these shapes") from error
+
+    def carve(self, block: Block, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> Array:
+        """The array that starts `offset` bytes into a block."""
+        if 0 in shape:
+            return block.device.empty(shape, dtype)
+        return block.device.carve(self.memory[block.device], self._offsets[block] + offset, shape, dtype)

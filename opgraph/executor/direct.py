@@ -10,14 +10,14 @@ import numpy as np
 from opgraph import registry
 from opgraph.backends.choice import Settings
 from opgraph.backends.device import Array, find_device
-from opgraph.builder import Value
+from opgraph.backends.gpu.feeds import home_of
 from opgraph.builder.draft import Draft
+from opgraph.builder.graph import graph_of
 from opgraph.builder.literals import LITERALS, literal_array
 from opgraph.dtypes import DType
 from opgraph.executor.executable import Executable, usable_cores
 from opgraph.infer import Primitive
 
-_CUDA = 2  # DLDeviceType
 _KEPT = 64
 _executables: dict[Any, Executable] = {}
 registry.on_change.append(_executables.clear)
@@ -36,11 +36,9 @@ def call(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> Any:
 
 
 def _call_mixed(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> Any:
-    for x in inputs:
-        for item in x if isinstance(x, list | tuple) else (x,):
-            if isinstance(item, Value):
-                return item.graph.apply(op, *inputs, outputs=outputs)
-    homes = [_home(x) for x in inputs]
+    if (graph := graph_of(inputs)) is not None:
+        return graph.apply(op, *inputs, outputs=outputs)
+    homes = [home_of(x) for x in inputs]
     device = find_device(next(filter(None, homes), "cpu"))
     arrays: list[Array | None] = [None if x is None or isinstance(x, LITERALS) else device.adopt(x) for x in inputs]
     given: list[DType | None] = [None if array is None else array.dtype for array in arrays]
@@ -54,12 +52,6 @@ def _call_mixed(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> 
     # A GPU tensor goes in as it came, so that the run knows whose stream it must be ordered against.
     results = executable.call([x if home else y for x, y, home in zip(inputs, arrays, homes) if y is not None])
     return tuple(results) if len(results) > 1 or op.variadic_outputs else results[0]
-
-
-def _home(x: Any) -> str | None:
-    """The name of the GPU that a tensor is on, if it is on one."""
-    on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == _CUDA
-    return getattr(x, "__opgraph_device__", "gpu") if on_gpu else None
 
 
 def _compile(op: Primitive, arrays: Sequence[Array | None], outputs: int | None, device: str, key: Any) -> Executable:

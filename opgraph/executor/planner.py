@@ -1,225 +1,222 @@
-"""Resize: walks the nodes with concrete shapes, and turns them into the steps of a stage."""
+"""Resize and launch: a plan holds a segment's kernels, resized for its shapes and bound to their arrays."""
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
-from opgraph.backends.choice import Chosen, failure
-from opgraph.backends.copying import copier
-from opgraph.backends.device import Device, HostArray
-from opgraph.backends.kernel import TensorInfo, WrongResult
-from opgraph.dims import Binding
-from opgraph.dtypes import DType
-from opgraph.executor import arena
-from opgraph.executor.blueprint import Blueprint
-from opgraph.executor.plan import Buffer, Stage, Step
-from opgraph.executor.shapes import Dims, Shapes
-from opgraph.infer.folding import small_shape
-from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Node, Tensor, TensorType
-
-# A step that reads a feed is bound anew on each run. Many such steps cost more than one copy of it into the arena.
-_MANY_READERS, _SMALL_FEED = 4, 4096
+from opgraph.backends.choice import Candidates, failure
+from opgraph.backends.device import Array, Device, Stream
+from opgraph.backends.kernel import Chosen, Decline, Join, PendingOutput, TensorInfo
+from opgraph.errors import KernelError
+from opgraph.executor.arena import Arena, aligned
+from opgraph.executor.calls import Call, bind_kernel, join_calls, nothing
+from opgraph.executor.recent import Recent
+from opgraph.executor.shapes import Shapes
+from opgraph.ir import TensorType
+from opgraph.passes.schedule import Block, Buffer, Launch, Segment
 
 
-@attrs.frozen(eq=False)
-class _Awaited:
-    """A node whose outputs' shapes depend on data, as its rule sees it on concrete shapes."""
+@attrs.define(eq=False)
+class Plan:
+    """A segment made ready for one set of shapes. Launching it is calling its `batches` in turn."""
 
-    step: Step
-    types: Sequence[TensorType]
-    knowledge: Knowledge
+    segment: Segment
+    # An item for each buffer. For a "run" buffer, `arrays` holds a function that makes the array.
+    infos: Sequence[Any]
+    arrays: list[Any]
+    # An item for each launch. The kernel is None where all outputs are empty.
+    kernels: list[Chosen | None]
+    calls: list[Call]
+    joins: list[Join | None]
+    # Neighbouring launches with the same join are one batch. Batch i is the launches from starts[i] to starts[i + 1].
+    starts: list[int]
+    batches: list[Call]
 
-    def verify(self, shapes: Sequence[Dims]) -> None:
-        binding = Binding()
-        binding.solve(pair for type, shape in zip(self.types, shapes) for pair in zip(type.shape or (), shape))
-        bounds = [unknown.bounds for unknown in self.knowledge.unknowns.values() if unknown.bounds is not True]
-        within = all(binding.holds(bound) for bound in bounds if binding.covers(bound))
-        for index, (type, shape) in enumerate(zip(self.types, shapes)):
-            said = shape if type.shape is None else type.shape
-            fits = all(binding.size(size) == actual for size, actual in zip(said, shape) if binding.covers(size))
-            if len(said) != len(shape) or not fits or (not within and type.symbols):
-                claim = f"{type}" + (f" with {' and '.join(map(str, bounds))}" if bounds else "")
-                error = WrongResult(
-                    f"gave output {index} the shape {list(shape)}, but the operator's rule says {claim}"
-                )
-                assert self.step.node is not None
-                raise failure(self.step.node, self.step.chosen.name, error)
+    @classmethod
+    def blank(cls, segment: Segment) -> Plan:
+        """What the first plan is a revision of."""
+        unset: list[Any] = [None]
+        buffers, launches = unset * len(segment.buffers), unset * len(segment.launches)
+        return cls(segment, buffers, buffers, launches, launches, launches, starts=[], batches=[])
+
+    def blame(self, number: int, error: Exception) -> Exception:
+        """What a launch raised, as an error that names its node and kernel."""
+        node, chosen = self.segment.launches[number].step.node, self.kernels[number]
+        return failure(node, chosen.name, error) if node and chosen else error
 
 
 class Planner:
-    """Plans one stage. The stage keeps its planner, and each next stage is planned by a copy."""
+    """Makes and launches the plans of one runner. `live` holds the "run" buffers' arrays in the run under way."""
 
-    def __init__(self, blueprint: Blueprint, shapes: Shapes, position: int) -> None:
-        self._blueprint, self._shapes, self._position = blueprint, shapes, position
-        self._stage = Stage()
-        self._homes: dict[Device, dict[Tensor, Buffer]] = {device: {} for device in blueprint.uploaded}
-        self._infos = blueprint.constants.copy()
-        self._awaited: _Awaited | None = None
-        self._reading: list[Tensor] = []
+    def __init__(self, streams: dict[Device, Stream], live: dict[Buffer, Array], plans_kept: int) -> None:
+        self.arena = Arena()
+        self.launched: dict[Segment, Sequence[Chosen | None]] = {}  # the kernels of the latest run, for `explain`
+        self._streams, self._live = streams, live
+        self._plans: Recent[Shapes, Plan] = Recent(plans_kept)
+        self._latest: dict[Segment, Plan] = {}  # the last to be made, from which the next one starts
+        self._labelled: dict[tuple[Launch, Device], Stream] = {}
 
-    @classmethod
-    def first_stage(
-        cls, blueprint: Blueprint, feeds: Sequence[tuple[DType, Dims]], values: Mapping[int, HostArray], roomy: bool
-    ) -> Stage:
-        """`values` are those of the feeds that decide shapes. A `roomy` arena lets the sizes grow a little."""
-        inputs = blueprint.program.inputs
-        planner = cls(blueprint, Shapes(blueprint.program), 0)
-        planner._shapes.bind_feeds(inputs, feeds)
-        has_ranks = all(tensor.type.shape is not None for tensor in inputs)
-        planner._stage.is_regular = has_ranks and planner._shapes.formulas_hold and not values
-        for index, value in values.items():
-            planner._shapes.set_value(inputs[index], value.copy())
-        for tensor, memory, (dtype, shape) in zip(inputs, blueprint.feeds, feeds):
-            buffer = Buffer(memory, dtype, shape, tensor)
-            if blueprint.readers[tensor] >= _MANY_READERS and 0 < math.prod(shape) <= _SMALL_FEED:
-                buffer = planner._copy(buffer, memory.device, tensor.name)
-            planner._homes[memory.device][tensor] = buffer
-        return planner._plan(roomy)
+    def resize(self, segment: Segment, shapes: Shapes) -> Plan:
+        """The plan for these shapes."""
+        return self._plans.get(shapes) or self._plans.keep(shapes, self._revise(segment, shapes.infos))
 
-    def next_stage(self, measured: Sequence[Dims], read: Sequence[HostArray]) -> Stage:
-        planner = Planner(self._blueprint, self._shapes.copy(), self._position)
-        planner._homes = {device: dict(homes) for device, homes in self._homes.items()}
-        for tensor, value in zip(self._reading, read):
-            planner._shapes.set_value(tensor, value.copy())
-        if self._awaited:
-            step = self._awaited.step
-            assert step.node is not None
-            self._awaited.verify(measured)
-            planner._shapes.settle(step.node, measured)
-            for tensor, buffer, shape in zip(step.node.outputs, step.outputs, measured):
-                planner._homes[buffer.memory.device][tensor] = attrs.evolve(buffer, shape=shape)
-        return planner._plan()
+    def launch(self, plan: Plan) -> None:
+        """Make the arrays that are the run's own, and call the kernels."""
+        segment, live = plan.segment, self._live
+        self.launched[segment] = plan.kernels
+        for buffer in segment.expired:
+            del live[buffer]
+        for number, buffer in segment.made:
+            try:
+                live[buffer] = plan.arrays[number]()
+            except (MemoryError, ValueError) as error:
+                shape = list(plan.infos[number].shape)
+                raise KernelError(f"cannot allocate {buffer.tensor.name!r}, whose shape is {shape}") from error
+        remaining = iter(plan.batches)
+        for call in remaining:
+            try:
+                call()
+            except Exception as error:
+                self._recover(plan, len(plan.batches) - operator.length_hint(remaining) - 1, error)
 
-    def _plan(self, roomy: bool = False) -> Stage:
-        blueprint, stage = self._blueprint, self._stage
-        nodes = blueprint.program.nodes
-        while self._position < len(nodes) and not self._awaited and not self._reading:
-            node = nodes[self._position]
-            if not (self._shapes.formulas_hold and node in blueprint.folded):
-                self._plan_node(node)
-            self._position += not self._reading
-        if self._awaited or self._reading:
-            self._pause()
+    def _revise(self, segment: Segment, infos: Sequence[Any]) -> Plan:
+        """A copy of the latest plan, redone where the shapes differ. For the first shapes, that is everywhere."""
+        old = self._latest.pop(segment, None) or Plan.blank(segment)
+        buffers: Sequence[int] = [*itertools.compress(itertools.count(), map(operator.is_not, infos, old.infos))]
+        launches: Sequence[int] = sorted(set().union(*map(segment.users.__getitem__, buffers)))
+        kernels = old.kernels.copy()
+        _choose_kernels(segment, infos, kernels, launches)
+
+        if not self.arena.has_room(_needs(segment, infos, kernels, buffers, launches)):
+            old, buffers, launches = Plan.blank(segment), range(len(infos) - 1), range(len(kernels))  # all will move
+            self._make_room(segment, _needs(segment, infos, kernels, buffers, launches))
+
+        plan = Plan(segment, infos, old.arrays[:], kernels, old.calls[:], old.joins[:], old.starts, old.batches[:])
+        for number in buffers:
+            plan.arrays[number] = self._array(segment.buffers[number], infos[number])
+        for number in launches:
+            self._bind(plan, number)
+
+        batches: Iterable[int]
+        if plan.starts and plan.joins == old.joins:
+            batches = {bisect.bisect(plan.starts, number) - 1 for number in launches}
         else:
-            stage.results = self._results()
-        stage.arenas = arena.place(stage.steps, roomy and stage.is_regular)
-        del self._stage  # the stage refers to the planner; a cycle would keep evicted plans alive
-        return stage
+            plan.starts = self._batch_starts(plan.joins)
+            plan.batches, batches = [nothing] * (len(plan.starts) - 1), range(len(plan.starts) - 1)
+        for batch in batches:
+            plan.batches[batch] = self._batch(plan, plan.starts[batch], plan.starts[batch + 1])
+        self._latest[segment] = plan
+        return plan
 
-    def _plan_node(self, node: Node) -> None:
-        shapes = self._shapes
-        if node.is_settled and shapes.formulas_hold and not (node in self._blueprint.small and self._has_values(node)):
-            self._launch(node, list(map(shapes.shape, node.outputs)))
+    def _make_room(self, segment: Segment, needs: Iterable[tuple[Block, int]]) -> None:
+        for device, size in self.arena.lay_out(segment.blocks, needs).items():
+            self._plans.clear()  # they all point into the memory that is replaced
+            self._latest.clear()
+            self.arena.grow(device, size)
+
+    def _array(self, buffer: Any, info: TensorInfo) -> Any:
+        """A buffer's array; or for a "run" buffer, the function that makes it."""
+        if buffer.storage == "arena":
+            return self.arena.carve(buffer.block, info.shape, info.dtype)
+        if buffer.storage == "sizes":
+            return buffer.device.upload(info.data)
+        if buffer.storage == "constant":
+            return buffer.base.uploaded.reshape(info.shape) if buffer.base else buffer.uploaded
+        if buffer.base:
+            live = self._live
+            return lambda: live[buffer.base].reshape(info.shape)
+        if info.shape is None:
+            return functools.partial(PendingOutput, buffer.device, info.dtype)
+        return buffer.device.allocator(info.shape, info.dtype)
+
+    def _bind(self, plan: Plan, number: int, workspace: list[Array] | None = None) -> None:
+        """Make the call for one launch."""
+        launch, chosen = plan.segment.launches[number], plan.kernels[number]
+        if chosen is None:
+            plan.calls[number], plan.joins[number] = nothing, None
             return
-        self._stage.is_regular = False
-        again, knowledge = shapes.infer_again(node)
-        wanted = [(node.inputs[index], again.inputs[index]) for index in again.wanted]
-        self._reading = [tensor for tensor, now in wanted if tensor and now and small_shape(now.type) is not None]
-        if self._reading:
-            return
-        types = [tensor.type for tensor in again.outputs]
-        sizes: list[Any] = [type.shape if type.is_static else None for type in types]
-        if None in sizes:
-            self._launch(node, sizes)
-            self._awaited = _Awaited(self._stage.steps[-1], types, knowledge)
-            return
-        shapes.settle(node, sizes)
-        if any(tensor.data is None for tensor in again.outputs):
-            self._launch(node, sizes)
-            return
-        for tensor, computed in zip(node.outputs, again.outputs):
-            assert computed.data is not None
-            shapes.set_value(tensor, computed.data)
+        if workspace is None:
+            workspace, offset = [], 0
+            for type in chosen.workspace:
+                workspace.append(self.arena.carve(launch.scratch, type.static_shape, type.dtype, offset))
+                offset += _room_for(type)
+        stream = self._labelled.get((launch, chosen.kernel.device)) or self._label_stream(launch, chosen.kernel.device)
+        operands = launch.pick(plan.arrays)
+        plan.calls[number], plan.joins[number] = bind_kernel(launch, chosen, operands, workspace, stream, self._live)
 
-    def _has_values(self, node: Node) -> bool:
-        """Small arithmetic on sizes stays on the host, even where it has no exact formula."""
-        return all(tensor is None or self._shapes.has_value(tensor) for tensor in node.inputs)
+    def _label_stream(self, launch: Launch, device: Device) -> Stream:
+        node = launch.step.node
+        stream = self._labelled[launch, device] = self._streams[device].at(node.label if node else "")
+        return stream
 
-    def _launch(self, node: Node, sizes: Sequence[Any]) -> None:
-        """Every node of every new shape comes through here, so it calls little."""
-        blueprint, stage, infos = self._blueprint, self._stage, self._infos
-        if None not in sizes and not any(map(math.prod, sizes)):
-            stage.notes[node], stage.is_regular = "empty", False
-            for tensor, shape in zip(node.outputs, sizes):
-                self._shapes.set_value(tensor, np.empty(shape, tensor.type.dtype))
-            return
-        if node in blueprint.views and None not in sizes and node.inputs[0]:
-            device, stage.notes[node] = blueprint.views[node], "view"
-            source = self._buffer(node.inputs[0], device)
-            self._homes[device][node.outputs[0]] = source.view(sizes[0], node.outputs[0])
-            stage.is_regular &= source.value is None or source.value is source.tensor.data
-            return
-        given = [t and (infos.get(t) or self._info(t)) for t in node.inputs]
-        results = [TensorInfo(tensor.type.dtype, shape) for tensor, shape in zip(node.outputs, sizes)]
-        chosen = blueprint.candidates(node).resized(given, results)
-        device = chosen.kernel.device
-        homes, uploaded = self._homes[device], blueprint.uploaded[device] if self._shapes.formulas_hold else {}
-        if device is blueprint.host or not node.op.host_inputs:
-            inputs = [t and (homes.get(t) or uploaded.get(t) or self._buffer(t, device)) for t in node.inputs]
-        else:
-            names = [node.op.signature.input_at(index).name for index in range(len(node.inputs))]
-            places = [blueprint.host if name in node.op.host_inputs else device for name in names]
-            inputs = [t and self._buffer(t, place) for t, place in zip(node.inputs, places)]
-        workspace = [Buffer.new(device, t.dtype, t.shape) for t in chosen.workspace] if chosen.workspace else ()
-        outputs = []
-        for tensor, result in zip(node.outputs, results):
-            outputs.append(buffer := Buffer.new(device, result.dtype, result.shape, tensor))
-            homes[tensor] = buffer
-            if tensor.is_known:
-                stage.is_regular = False
-            else:
-                infos[tensor] = result
-        stage.steps.append(Step(node, chosen, inputs, workspace, outputs))
+    def _batch_starts(self, joins: Sequence[Join | None]) -> list[int]:
+        return [n for n, join in enumerate(joins) if not (n and join and join is joins[n - 1])] + [len(joins)]
 
-    def _info(self, tensor: Tensor) -> TensorInfo:
-        shapes = self._shapes
-        info = self._infos[tensor] = TensorInfo(tensor.type.dtype, shapes.shape(tensor), shapes.value(tensor))
-        return info
+    def _batch(self, plan: Plan, start: int, stop: int) -> Call:
+        join = plan.joins[start]
+        if join is None:
+            return plan.calls[start]
+        return join_calls(join, plan.calls[start:stop], plan.segment.launches[start:stop])
 
-    def _buffer(self, tensor: Tensor, device: Device) -> Buffer:
-        """The tensor on a device, copied there if need be."""
-        homes = self._homes[device]
-        if tensor not in homes:
-            value = self._shapes.value(tensor)
-            if value is None:
-                source = next(others[tensor] for others in self._homes.values() if tensor in others)
-                homes[tensor] = self._copy(source, device, tensor.name)
-            else:
-                homes[tensor] = self._blueprint.upload(tensor, value, device)
-        return homes[tensor]
+    def _recover(self, plan: Plan, batch: int, error: Exception) -> None:
+        """Run the next kernel in the place of one that declined at launch. Raise any other error, with its node."""
+        number = plan.starts[batch]
+        launch = plan.segment.launches[number]
+        while isinstance(error, Decline) and isinstance(launch.kernels, Candidates):
+            operands, declined = launch.pick(plan.infos), (plan.kernels[number], error)
+            chosen = launch.kernels.resized(operands[: launch.arity], operands[launch.arity :], after=declined)
+            plan.kernels[number], device = chosen, chosen.kernel.device
+            # The arena is in use, so it cannot move to make room for this kernel's workspace.
+            self._bind(plan, number, [device.empty(type.static_shape, type.dtype) for type in chosen.workspace])
+            plan.batches[batch] = self._batch(plan, number, number + 1)
+            try:
+                plan.batches[batch]()
+                return
+            except Exception as another:
+                error = another
+        raise plan.blame(number, error) from error
 
-    def _copy(self, source: Buffer, device: Device, what: str) -> Buffer:
-        target = Buffer.new(device, source.dtype, source.shape, source.tensor)
-        name = f"copy {what!r} from {source.memory.device.name} to {device.name}"
-        self._stage.steps.append(Step(None, Chosen(name, copier(source.memory.device, device)), [source], [], [target]))
-        return target
 
-    def _pause(self) -> None:
-        stage, last_use = self._stage, self._blueprint.last_use
-        stage.read = [self._buffer(tensor, self._blueprint.host) for tensor in self._reading]
-        stage.measured = self._awaited.step.outputs if self._awaited else ()
-        stage.planner = self
-        self._infos = {}
-        for device, homes in self._homes.items():
-            self._homes[device] = {t: buffer for t, buffer in homes.items() if last_use.get(t, -1) >= self._position}
-        for buffer in (*stage.measured, *(buffer for homes in self._homes.values() for buffer in homes.values())):
-            buffer.memory.loose = buffer.memory.data is None
+def _choose_kernels(
+    segment: Segment, infos: Sequence[Any], kernels: list[Chosen | None], numbers: Iterable[int]
+) -> None:
+    """For each of these launches, resize the first kernel that takes its shapes. Equal layers share the result."""
+    chosen: dict[Hashable, Chosen | None] = {}
+    for number in numbers:
+        launch = segment.launches[number]
+        operands = launch.pick(infos)
+        key = launch.kernels, operands
+        if key not in chosen:
+            inputs, outputs = operands[: launch.arity], operands[launch.arity :]
+            is_empty = all(output.shape and 0 in output.shape for output in outputs)
+            chosen[key] = None if is_empty else launch.kernels.resized(inputs, outputs)
+        kernels[number] = chosen[key]
 
-    def _results(self) -> list[Buffer]:
-        """Each result has memory of its own, which no feed, constant, other result or later run shares."""
-        device, taken = self._blueprint.device, set(self._blueprint.feeds)
-        results = []
-        for name, tensor in self._blueprint.program.outputs.items():
-            buffer = self._buffer(tensor, device)
-            if buffer.memory in taken or buffer.memory.data is not None:
-                buffer = self._copy(buffer, device, name)
-            buffer.memory.loose = True
-            taken.add(buffer.memory)
-            results.append(buffer)
-        return results
+
+def _needs(
+    segment: Segment,
+    infos: Sequence[Any],
+    kernels: Sequence[Chosen | None],
+    buffers: Iterable[int],
+    launches: Iterable[int],
+) -> Iterator[tuple[Block, int]]:
+    """The bytes that these buffers, and these launches' workspace, need in their blocks."""
+    for number in buffers:
+        buffer = segment.buffers[number]
+        if buffer and buffer.block:
+            yield buffer.block, math.prod(infos[number].shape) * infos[number].dtype.itemsize
+    for number in launches:
+        if (chosen := kernels[number]) and chosen.workspace:
+            yield segment.launches[number].scratch, sum(map(_room_for, chosen.workspace))
+
+
+def _room_for(type: TensorType) -> int:
+    return aligned(math.prod(type.static_shape) * type.dtype.itemsize)

@@ -6,17 +6,20 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import attrs
 
-from opgraph.backends.device import Array, Device
+from opgraph.backends.kernel import Join
 from opgraph.dtypes import UINT8
 from opgraph.errors import GraphError, printable
-from opgraph.executor.plan import Memory, Step
+from opgraph.executor.calls import Call
+from opgraph.executor.planner import Plan, Planner
 from opgraph.executor.runner import Runner
+from opgraph.executor.shapes import Inference
 from opgraph.files import write_atomically
+from opgraph.passes.schedule import Buffer, Schedule
 
 
 @attrs.frozen
@@ -85,55 +88,68 @@ class Profile:
         return self.table()
 
 
-class Profiler(Runner):
-    def __init__(self, device: Device, threads: int, feeds: Sequence[Memory]) -> None:
-        super().__init__(device, threads)
-        self._timed: list[tuple[Step, float, float]] = []
-        self._fed = set(feeds)
+def measure(schedule: Schedule, inference: Inference, threads: int, feeds: Sequence[Any], runs: int) -> Profile:
+    """The profile of the run of median length, after one run that plans and compiles."""
+    if not isinstance(runs, int) or runs < 1:
+        raise GraphError(f"runs must be an int of at least 1, not {runs!r}")
+    runner = Runner(schedule, inference, threads, _TimingPlanner)
+    planner = cast(_TimingPlanner, runner.planner)
 
-    def measure(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any], runs: int) -> Profile:
-        """The run of median length, after one that plans and compiles."""
-        if not isinstance(runs, int) or runs < 1:
-            raise GraphError(f"runs must be an int of at least 1, not {runs!r}")
-        _, *profiles = (self._once(work, feeds) for _ in range(1 + runs))
-        return sorted(profiles, key=lambda profile: profile.seconds)[runs // 2]
-
-    def _once(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> Profile:
-        self._timed.clear()
-        self.loose.clear()
+    def once() -> Profile:
+        planner.timed.clear()
         origin = time.perf_counter()
-        self.stream.run(work, feeds)
+        runner.stream.run(runner.run, feeds)
         seconds = time.perf_counter() - origin
-        return Profile(
-            tuple(_timing(step, start - origin, stop - start) for step, start, stop in self._timed),
-            seconds,
-            sum(arena.size for arena in self._arenas.values()),
-            sum(array.size * array.dtype.itemsize for memory, array in self.loose.items() if memory not in self._fed),
-        )
+        launches = tuple(_timing(plan, n, start - origin, stop - start) for plan, n, start, stop in planner.timed)
+        return Profile(launches, seconds, sum(map(len, planner.arena.memory.values())), planner.most_held)
 
-    def _bind_steps(self, steps: Sequence[Step]) -> tuple[list[Callable[[], object]], list[Step]]:
-        return list(map(self._timed_call, steps)), list(steps)
+    _, *profiles = (once() for _ in range(1 + runs))
+    return sorted(profiles, key=lambda profile: profile.seconds)[runs // 2]
 
-    def _timed_call(self, step: Step) -> Callable[[], object]:
-        call, device, timed = self._bind_step(step)[0], step.chosen.kernel.device, self._timed
+
+class _TimingPlanner(Planner):
+    """Launches each kernel by itself, between two readings of the clock."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.timed: list[tuple[Plan, int, float, float]] = []
+        self.most_held = 0
+        self._made: set[Buffer] = set()
+
+    def launch(self, plan: Plan) -> None:
+        super().launch(plan)
+        self._made.update(buffer for _, buffer in plan.segment.made if not buffer.base)
+        held = (getattr(array, "array", array) for buffer, array in self._live.items() if buffer in self._made)
+        self.most_held = max(self.most_held, sum(array.nbytes for array in held if array is not None))
+
+    def _batch_starts(self, joins: Sequence[Join | None]) -> list[int]:
+        return list(range(len(joins) + 1))
+
+    def _batch(self, plan: Plan, start: int, stop: int) -> Call:
+        call, chosen = super()._batch(plan, start, stop), plan.kernels[start]
+        if chosen is None:
+            return call
+        device = chosen.kernel.device
         probe = device.empty((1,), UINT8)
 
         def timed_call() -> None:
-            start = time.perf_counter()
+            began = time.perf_counter()
             call()
             device.download(probe)  # a device has one stream, so this waits for the launch
-            timed.append((step, start, time.perf_counter()))
+            self.timed.append((plan, start, began, time.perf_counter()))
 
         return timed_call
 
 
-def _timing(step: Step, start: float, seconds: float) -> Timing:
-    node, device = step.node, step.chosen.kernel.device.name
+def _timing(plan: Plan, number: int, start: float, seconds: float) -> Timing:
+    launch, chosen = plan.segment.launches[number], plan.kernels[number]
+    assert chosen is not None
+    node, device, operands = launch.step.node, chosen.kernel.device.name, launch.pick(plan.infos)
     shapes = " -> ".join(
-        ", ".join("[...]" if buffer.shape is None else str(list(buffer.shape)) for buffer in buffers if buffer)
-        for buffers in (step.inputs, step.outputs)
+        ", ".join("[...]" if info.shape is None else str(list(info.shape)) for info in infos if info)
+        for infos in (operands[: launch.arity], operands[launch.arity :])
     )
     if node is None:
-        return Timing(step.chosen.name, "copy", "copy", device, shapes, start, seconds)
+        return Timing(chosen.name, "copy", "copy", device, shapes, start, seconds)
     op = "+".join(label.split()[0] for label in node.stands_for) or node.op.op_name.lstrip("_")
-    return Timing(node.label, op, step.chosen.name, device, shapes, start, seconds)
+    return Timing(node.label, op, chosen.name, device, shapes, start, seconds)

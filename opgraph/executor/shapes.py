@@ -1,136 +1,126 @@
-"""The concrete shapes of one run: from the formulas while they hold, and otherwise from the rules again."""
+"""Infer: from the feeds to the sizes, and from the sizes to the shape of each buffer of a segment."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from opgraph.backends.device import HostArray
-from opgraph.dims import Binding, Truth
+from opgraph.backends.evaluate import compute
+from opgraph.dims import Binding, Expr
 from opgraph.dtypes import DType
-from opgraph.errors import FeedError, RequirementError
+from opgraph.errors import InferenceError
+from opgraph.executor.formulas import Formulas, info_of
+from opgraph.executor.sizes import Dims, Sizes, verify_shapes, with_shape
 from opgraph.infer.engine import infer_node
+from opgraph.infer.folding import small_shape
 from opgraph.infer.knowledge import Knowledge
-from opgraph.ir import Node, Program, Requirement, Shape, Tensor, TensorType
-from opgraph.ir.elements import evaluate_elements
-
-Dims = tuple[int, ...]
+from opgraph.ir import Node, Requirement, Tensor
+from opgraph.passes.schedule import Buffer, Schedule, Segment
 
 
+class BrokenPremise(Exception):
+    """The feeds break an assumption that the program's rewrites rest on. No kernel has run yet."""
+
+
+@attrs.define(eq=False)
 class Shapes:
-    """Also holds the values that resize knows: those computed from sizes, and those read from a run."""
+    """What infer found for one segment."""
 
-    def __init__(self, program: Program) -> None:
-        self._binding = Binding()
-        self._shapes: dict[Tensor, Dims] = {}  # where no formula gives them
-        self._evaluated: dict[Shape, Dims] = {}
-        self._values: dict[Tensor, HostArray] = {}
-        self._assumptions: Sequence[Requirement] = program.assumptions  # those not yet checked
-        self._requirements: Sequence[Requirement] = program.requirements
-        self.formulas_hold = True
+    sizes: Sizes
+    infos: Sequence[Any] = ()  # a TensorInfo for each of its buffers, with the shape None where that depends on data
+    wanted: Sequence[Buffer] = ()  # if any, there are no infos yet: the last node's rule needs these inputs' values
+    awaited: tuple[Node, Knowledge] | None = None  # the last node as its rule saw it, if its shapes depend on data
 
-    def copy(self) -> Shapes:
-        other = object.__new__(Shapes)
-        vars(other).update(vars(self), _evaluated={}, _shapes=dict(self._shapes), _values=dict(self._values))
-        other._binding = Binding(self._binding.values)
-        return other
 
-    def shape(self, tensor: Tensor) -> Dims:
-        shape = self._shapes.get(tensor)
-        if shape is None:
-            formulas = tensor.type.shape or ()
-            shape = self._evaluated.get(formulas)
-            if shape is None:
-                shape = self._evaluated[formulas] = self._binding.shape(formulas)
-        return shape
+class Inference:
+    """Works out the sizes and shapes of a schedule's runs. The `premises` are assumptions that its program trusts."""
 
-    def has_value(self, tensor: Tensor) -> bool:
-        return tensor in self._values or (tensor.is_known and tensor not in self._shapes)
+    def __init__(self, schedule: Schedule, premises: Sequence[Requirement]) -> None:
+        self._program, self._premises = schedule.program, premises
+        self._inputs = Formulas(self._program.inputs)
+        self._formulas = {
+            s: Formulas([b.tensor if b else None for b in s.buffers], s.without_formula) for s in schedule.segments
+        }
+        self._axes: dict[Expr, tuple[int, int]] = {}  # the first input and axis at which each formula stands
+        for index, tensor in enumerate(self._program.inputs):
+            for axis, size in enumerate(tensor.type.shape or ()):
+                if isinstance(size, Expr):
+                    self._axes.setdefault(size, (index, axis))
 
-    def value(self, tensor: Tensor) -> HostArray | None:
-        if tensor in self._values or not tensor.is_known or tensor in self._shapes:
-            return self._values.get(tensor)
-        if tensor.elements is None:
-            return tensor.data
-        self.set_value(tensor, evaluate_elements(tensor.elements, tensor.type.dtype, self._binding))
-        return self._values[tensor]
-
-    def set_value(self, tensor: Tensor, value: HostArray) -> None:
-        value.flags.writeable = False
-        self._values[tensor] = value
-
-    def bind_feeds(self, inputs: Sequence[Tensor], given: Sequence[tuple[DType, Dims]]) -> None:
-        """Refuse feeds that are not of the inputs' types, or that break a requirement."""
-
-        def refuse(tensor: Tensor, dtype: DType, shape: Dims, why: str) -> FeedError:
-            return FeedError(f"input {tensor.name!r} is {tensor.type}, but the feed is {dtype}{list(shape)}: {why}")
-
-        for tensor, (dtype, shape) in zip(inputs, given):
-            if dtype != tensor.type.dtype:
-                raise refuse(tensor, dtype, shape, f"convert it with .astype({tensor.type.dtype.name!r})")
-            if tensor.type.shape is not None and len(shape) != len(tensor.type.shape):
-                raise refuse(tensor, dtype, shape, f"it must have rank {len(tensor.type.shape)}")
-        self._solve({tensor: shape for tensor, (_, shape) in zip(inputs, given)})
-        for tensor, (dtype, shape) in zip(inputs, given):
-            for axis, (size, actual) in enumerate(zip(tensor.type.shape or (), shape)):
-                if not self._binding.covers(size):
-                    self.formulas_hold = False
-                elif not self._holds((size, actual)):
-                    raise refuse(tensor, dtype, shape, f"axis {axis} must be {size}{self._where(size, inputs)}")
-        self._check()
-
-    def infer_again(self, node: Node) -> tuple[Node, Knowledge]:
-        """The node as its rule sees it on concrete shapes, and on the values that are known."""
-        inputs = [tensor and self._concrete(tensor) for tensor in node.inputs]
-        knowledge = Knowledge()
-        again = infer_node(knowledge, node.op, inputs, node.name, len(node.outputs), node.origin)
-        return again, knowledge
-
-    def settle(self, node: Node, shapes: Sequence[Dims]) -> None:
-        """Record the real shapes of a node's outputs, bind the sizes that it owns, and check what waited for them."""
-        self._solve(dict(zip(node.outputs, shapes)))
-        claims = [pair for tensor, shape in zip(node.outputs, shapes) for pair in zip(tensor.type.shape or (), shape)]
-        bound = all(name in self._binding.values for name in node.unknowns)
-        if not (bound and all(self._binding.covers(claim[0]) and self._holds(claim) for claim in claims)):
-            self.formulas_hold = False
-        if node.unknowns:
-            self._check()
-
-    def _concrete(self, tensor: Tensor) -> Tensor:
-        value = self.value(tensor)
-        if value is None:
-            return Tensor(tensor.name, TensorType(tensor.type.dtype, self.shape(tensor)))
-        return Tensor.constant(tensor.name, value)
-
-    def _solve(self, shapes: Mapping[Tensor, Dims]) -> None:
-        self._shapes.update(shapes)
-        self._binding.solve(pair for tensor, shape in shapes.items() for pair in zip(tensor.type.shape or (), shape))
-
-    def _holds(self, claim: Truth | tuple[Any, int]) -> bool:
-        """A condition, or a size and the value that it should have."""
+    def bind(self, dtypes: Sequence[DType], shapes: Sequence[Dims]) -> Sizes:
+        """The sizes that feeds give. Refuses feeds that are not of the inputs' types, or that break a requirement."""
+        program = self._program
+        sizes = Sizes(Binding(), program.assumptions, program.requirements)
         try:
-            return self._binding.size(claim[0]) == claim[1] if isinstance(claim, tuple) else self._binding.holds(claim)
-        except ZeroDivisionError:
-            return False
+            sizes.binding.solve([(size, shapes[index][axis]) for size, (index, axis) in self._axes.items()])
+            as_declared = [(x.dtype, x.shape) for x in self._inputs.evaluate(sizes.binding)] == [*zip(dtypes, shapes)]
+        except (LookupError, ZeroDivisionError):
+            as_declared = False
+        if not as_declared:  # the slow way, which takes unknown ranks and words the errors
+            sizes.take_feeds(program.inputs, dtypes, shapes)
+        if not all(sizes.holds(premise.condition) for premise in self._premises):
+            raise BrokenPremise
+        sizes.check()
+        return sizes
 
-    def _check(self) -> None:
-        covers = self._binding.covers
-        if not all(self._holds(a.condition) for a in self._assumptions if covers(a.condition)):
-            self.formulas_hold = False
-        for requirement in self._requirements:
-            # Once the formulas fail, the rules see the real shapes, and make their own demands.
-            applies = self.formulas_hold or requirement.node is None
-            if applies and covers(requirement.condition) and not self._holds(requirement.condition):
-                raise RequirementError(
-                    f"this run breaks the requirement {requirement}{self._where(requirement.condition)}"
-                )
-        self._assumptions = [a for a in self._assumptions if not covers(a.condition)]
-        self._requirements = [r for r in self._requirements if not covers(r.condition)]
+    def infer(self, segment: Segment, sizes: Sizes) -> Shapes:
+        """The segment's shapes: from its formulas, and from the operators' rules where those do not tell."""
+        shapes = Shapes(sizes)
+        if segment.unsettled or segment.by_rule or not sizes.formulas_hold:
+            sizes = shapes.sizes = sizes.copy(segment.forgotten)
+            _run_rules(segment, shapes)
+        if shapes.wanted:
+            return shapes
+        if sizes.formulas_hold:
+            ruled = [info_of(sizes.tensor(tensor)) for tensor in segment.without_formula]
+            shapes.infos = self._formulas[segment].evaluate(sizes.binding, ruled)
+        else:
+            shapes.infos = tuple(buffer and info_of(sizes.tensor(buffer.tensor)) for buffer in segment.buffers)
+        return shapes
 
-    def _where(self, formula: Any, inputs: Sequence[Tensor] = ()) -> str:
-        def describe(name: str) -> str:
-            source = next((f" in {tensor.name!r}" for tensor in inputs if name in tensor.type.symbols), "")
-            return f"{name} is {self._binding.values[name]}{source}"
+    def with_values(self, shapes: Shapes, values: Sequence[HostArray]) -> Sizes:
+        """The sizes to infer from again, once the wanted values have been read."""
+        sizes = shapes.sizes.copy()
+        for buffer, value in zip(shapes.wanted, values):
+            sizes.concrete[buffer.tensor] = Tensor.constant(buffer.tensor.name, value.copy())
+        return sizes
 
-        names = sorted(getattr(formula, "symbols", ()))
-        return f" ({', '.join(map(describe, names))})" if names else ""
+    def measure(self, segment: Segment, shapes: Shapes, real: Sequence[Dims]) -> Sizes:
+        """The sizes after a segment whose last node has made outputs of these shapes."""
+        assert segment.unsettled and shapes.awaited
+        verify_shapes(*shapes.awaited, real)
+        sizes = shapes.sizes.copy()
+        sizes.take_outputs(segment.unsettled, list(map(with_shape, segment.unsettled.outputs, real)))
+        return sizes
+
+
+def _run_rules(segment: Segment, shapes: Shapes) -> None:
+    """Add to `shapes` what the operators' rules say on concrete shapes, for the nodes that need it."""
+    sizes, last = shapes.sizes, segment.unsettled
+    for step in segment.by_rule if sizes.formulas_hold else segment.steps:
+        if step.node and step.node is not last:
+            again = _infer_again(step.node, sizes, Knowledge())
+            outputs: Sequence[Tensor] = again.outputs
+            if not all(tensor.type.is_static for tensor in outputs):
+                raise InferenceError(f"{again.label}: its rule gives shapes for formulas, but not for this run's sizes")
+            if step.action in ("formulas", "rule") and any(tensor.data is None for tensor in outputs):
+                outputs = [Tensor.constant(tensor.name, value) for tensor, value in zip(outputs, compute(again))]
+            sizes.concrete.update(zip(step.node.outputs, outputs))
+    if last is None:
+        return
+    again = _infer_again(last, sizes, knowledge := Knowledge())
+    asked = [(segment.steps[-1].inputs[index], again.inputs[index]) for index in again.wanted]
+    shapes.wanted = [buffer for buffer, now in asked if buffer and now and small_shape(now.type) is not None]
+    if all(tensor.type.is_static for tensor in again.outputs) and not shapes.wanted:
+        sizes.take_outputs(last, again.outputs)
+    else:
+        sizes.concrete.update(zip(last.outputs, again.outputs))
+        shapes.awaited = again, knowledge
+
+
+def _infer_again(node: Node, sizes: Sizes, knowledge: Knowledge) -> Node:
+    inputs = [tensor and sizes.tensor(tensor) for tensor in node.inputs]
+    return infer_node(knowledge, node.op, inputs, node.name, len(node.outputs), node.origin)

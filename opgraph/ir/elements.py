@@ -38,12 +38,14 @@ def is_constant(element: Element) -> bool:
     return isinstance(element, int | float)
 
 
-def evaluate_elements(elements: Elements, dtype: DType, binding: Binding) -> np.ndarray[Any, Any]:
-    def evaluate(element: Element) -> object:
-        if isinstance(element, Expr):
-            return binding.size(element)
-        if isinstance(element, Ratio):
-            return binding.size(element.numerator) / element.denominator
-        return binding.holds(element) if isinstance(element, Condition) else element
+def evaluate_element(element: Element, binding: Binding) -> Element:
+    """The number that an element is at these sizes; None if it is unknown."""
+    if isinstance(element, Expr):
+        return binding.size(element)
+    if isinstance(element, Ratio):
+        return binding.size(element.numerator) / element.denominator
+    return binding.holds(element) if isinstance(element, Condition) else element
 
-    return np.array([evaluate(element) for element in elements.flat], dtype).reshape(elements.shape)
+
+def evaluate_elements(elements: Elements, dtype: DType, binding: Binding) -> np.ndarray[Any, Any]:
+    return np.array([evaluate_element(element, binding) for element in elements.flat], dtype).reshape(elements.shape)

@@ -1,16 +1,20 @@
-"""Turns assumptions into requirements, so that the other passes may rest on the sizes."""
+"""Turns assumptions into facts, so that the other passes may rest on the sizes."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 
-from opgraph.ir import Program
+from opgraph.ir import Program, Requirement
 
 
-def trusting(program: Program) -> Program | None:
-    """A program that refuses the feeds that break an assumption. None if the feeds alone cannot tell."""
+def trusted_assumptions(program: Program) -> Sequence[Requirement]:
+    """The program's assumptions if the feeds' shapes alone can check them all, and otherwise none."""
     fed = {str(size) for tensor in program.inputs for size in tensor.type.shape or ()}
-    if not program.assumptions or not all(entry.condition.symbols <= fed for entry in program.assumptions):
-        return None
-    demands = [attrs.evolve(entry, node=None) for entry in program.assumptions]  # as the user's, always checked
-    return attrs.evolve(program, requirements=(*program.requirements, *demands), assumptions=())
+    return program.assumptions if all(entry.condition.symbols <= fed for entry in program.assumptions) else ()
+
+
+def trusting(program: Program) -> Program:
+    """The program with its assumptions as requirements. The executor gives it only feeds that meet them."""
+    return attrs.evolve(program, requirements=(*program.requirements, *program.assumptions), assumptions=())

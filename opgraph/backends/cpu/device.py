@@ -13,6 +13,7 @@ import numpy as np
 from opgraph.backends.cpu.dlpack import from_dlpack
 from opgraph.backends.cpu.recycling import Recycler
 from opgraph.backends.device import Array, Device, HostArray, Stream
+from opgraph.backends.gpu.feeds import home_of
 from opgraph.dtypes import DType
 from opgraph.errors import FeedError, KernelError
 
@@ -79,6 +80,8 @@ class CpuDevice(Device):
 
 
 def _to_numpy(feed: Any) -> HostArray:
+    if home_of(feed):  # NumPy would read managed memory without waiting for the GPU
+        raise FeedError(f"this {type(feed).__name__} is on a GPU; compile with device='gpu', or copy it to the host")
     if isinstance(feed, np.ma.MaskedArray):
         raise FeedError("a masked array would lose its mask; fill it first")
     try:

@@ -37,10 +37,22 @@ def _all_hidden(scores: Ptr, keys: int) -> bool:
 
 
 @inline
+def _multiply(row: Ptr, count: int, factor: float) -> None:
+    for i in range(0, count, WIDE):
+        store_part(row, i, count - i, load_part(row, i, count - i) * factor)
+
+
+@inline
+def _split(scale: float) -> tuple[float, float]:
+    """Returns the factors for before and for after a sum of products, so that it overflows only if the result does."""
+    return (float32(scale), float32(1)) if abs(scale) < 1 else (float32(1), float32(scale))
+
+
+@inline
 def _weigh(
     scores: Ptr, keys: int, bias: Ptr, has_bias: int, flags: Ptr, has_flags: int, seen: int, guard: int
 ) -> float:
-    """Turn a row of scores, which has its bias, into weights. Returns their factor; 0 asks for a row of zeros."""
+    """Turn a row of scores, which has its bias, into weights. Returns 1, or 0 to ask for a row of zeros."""
     for key in range(keys if has_flags else 0):
         scores[key] = scores[key] if flags[key] else float32(-math.inf)
     if seen < keys:
@@ -51,13 +63,14 @@ def _weigh(
     factor = float32(1) / exponentials(scores, scores, keys)
     if guard == NAN_TO_ZERO and factor != factor:
         fill(scores, keys, 0)
-        factor = float32(1)
-    return factor  # type: ignore[no-any-return]
+    else:
+        _multiply(scores, keys, factor)  # before they meet v, whose plain sum could overflow
+    return float32(1)  # type: ignore[no-any-return]
 
 
 @inline
-def _scaled(sums: Vec, factor: float) -> Vec:
-    return sums * factor if factor != 0 else splat_wide(float32(0))
+def _or_zeros(sums: Vec, factor: float) -> Vec:
+    return sums if factor != 0 else splat_wide(float32(0))
 
 
 @inline
@@ -105,6 +118,7 @@ def attend(
     blocks, pitch, key_panel, value_panel = -(-queries // block), score_starts[1], (depth + 1) * WIDE, (keys + 1) * WIDE
     scores = scratch + worker * size
     packed_keys = scores + TILE_ROWS * pitch
+    early, late = _split(scale)
     packed_values = packed_keys + -(-keys // WIDE) * key_panel
     for unit in range(start, stop):
         head, row = heads + 5 * (unit // blocks), unit % blocks * block
@@ -112,6 +126,7 @@ def attend(
             for key in range(0, keys, WIDE):
                 source, panel = k + (head[1] + key * k_key_stride), packed_keys + key // WIDE * key_panel
                 pack_panel(panel, source, depth, keys - key, k_depth_stride, k_key_stride)
+                _multiply(panel, key_panel, early)
             for column in range(0, width, WIDE):
                 source, panel = v + (head[2] + column * v_column_stride), packed_values + column // WIDE * value_panel
                 pack_panel(panel, source, keys, width - column, v_key_stride, v_column_stride)
@@ -129,7 +144,7 @@ def attend(
                 panel = packed_keys + key // WIDE * key_panel
                 tile(sums, q + head[0], query_starts + row, score_starts, 1, depth, panel, panel, 0, height)
                 for i in range(height + height % 2):  # an odd tile's spare row must not hold stale subnormals
-                    logits = load_wide(sums, i * WIDE) * scale
+                    logits = load_wide(sums, i * WIDE) * late
                     if has_bias and i < height:
                         logits += load_part(bias, head[3] + (row + i) * mask_pitch + key, keys - key)
                     store(scores, i * pitch + key, logits)
@@ -141,7 +156,7 @@ def attend(
                 tile(sums, scores, score_starts, score_starts, 1, keys, panel, panel, 0, height)
                 for i in range(height):
                     index = head[4] + (row + i) * y_pitch + column
-                    store_part(y, index, width - column, _scaled(load_wide(sums, i * WIDE), factors[i]))
+                    store_part(y, index, width - column, _or_zeros(load_wide(sums, i * WIDE), factors[i]))
             row += height
     return 0
 
@@ -172,18 +187,18 @@ def attend_once(
     size: int,
 ) -> int:
     """For a single query, as in decoding, packing would cost more than the products. A unit is a head."""
-    scores = scratch + worker * size
+    scores, (early, late) = scratch + worker * size, _split(scale)
     for unit in range(start, stop):
         head = heads + 5 * unit
         for key in range(keys):
             row, products = k + (head[1] + key * k_pitch), splat_wide(float32(0))
             for i in range(0, depth, WIDE):
-                products = fma(load_part(q, head[0] + i, depth - i), load_part(row, i, depth - i), products)
-            scores[key] = sum_lanes(products) * float32(scale) + (bias[head[3] + key] if has_bias else float32(0))
+                products = fma(load_part(q, head[0] + i, depth - i) * early, load_part(row, i, depth - i), products)
+            scores[key] = sum_lanes(products) * late + (bias[head[3] + key] if has_bias else float32(0))
         factor = _weigh(scores, keys, bias + head[3], has_bias, flags + head[3], has_flags, horizon, guard)
         for column in range(0, width, WIDE):
             total = splat_wide(float32(0))
             for key in range(keys):
                 total = fma(scores[key], load_part(v, head[2] + key * v_pitch + column, width - column), total)
-            store_part(y, head[4] + column, width - column, _scaled(total, factor))
+            store_part(y, head[4] + column, width - column, _or_zeros(total, factor))
     return 0

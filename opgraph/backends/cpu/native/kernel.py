@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import array
+import contextlib
+import copy
 import ctypes
 import functools
 import math
@@ -20,8 +22,10 @@ from opgraph.backends.cpu.native.pool import MAX_THREADS, run_tasks
 from opgraph.backends.device import Array, HostArray, Stream
 from opgraph.backends.kernel import SMALL_TENSOR, Decline, Join, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
+from opgraph.backends.sampling import sample_operands
+from opgraph.dims import symbols_of
 from opgraph.dtypes import FLOAT16, FLOAT32, DType, DTypeLike
-from opgraph.errors import KernelError
+from opgraph.errors import KernelError, OpGraphError
 from opgraph.ir import TensorType
 
 _LOOPS = "opgraph.backends.cpu.loops"
@@ -94,6 +98,16 @@ class NativeKernel(KernelMod):
         dtypes = [x and x.dtype for x in (*inputs, *outputs)]
         self._kind = _token(cast(Any, type(self)), self.op.identity, self.threads, self.forced, *dtypes)
 
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        """Lay out tasks for sample sizes, which compiles their loops."""
+        run_tasks(0, 0, self.workers)  # the pool has compiled code too
+        trial, operands = copy.copy(self), (*inputs, *outputs)
+        trial.forced |= any(x and symbols_of(*x.shape or ()) for x in operands)  # small samples stand for larger ones
+        for sample in sample_operands(operands):
+            # Requirements are not known here, so a sample may be no valid problem.
+            with contextlib.suppress(Decline, ArithmeticError, LookupError, ValueError, OpGraphError):
+                trial._lay_out(sample[: len(inputs)], sample[len(inputs) :])
+
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[TensorType]:
         key = self._kind, *[x and x.shape for x in (*inputs, *outputs)]
         layout = _layouts.get(key)
@@ -127,7 +141,8 @@ class NativeKernel(KernelMod):
             raise Decline("the tensors are too small to be worth compiling for")
         if any(x and x.dtype is FLOAT16 for x in inputs) and not host().converts_float16:
             raise Decline("this processor cannot convert float16")
-        inputs = [x and TensorInfo(x.dtype, x.shape, x.data) for x in inputs]  # a tensor may be read twice
+        # Tasks name their operands by identity, and equal ones come as one object.
+        inputs, outputs = ([x and TensorInfo(x.dtype, x.shape, x.data) for x in infos] for infos in (inputs, outputs))
         self._scratch: list[TensorInfo] = []
         tasks = [task for task in self.plan(inputs, outputs) if task.units]
         layout = _Layout([TensorType(x.dtype, x.shape) for x in self._scratch])
