@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.builder.draft import Draft
-from opgraph.dims import Binding, Condition, Size, Truth, symbol
-from opgraph.dims.condition import map_sizes
-from opgraph.dims.expr import substitute
+from opgraph.dims import Binding, Size, Truth
+from opgraph.dims.search import nearest_sizes
 from opgraph.errors import FeedError, KernelError, OpGraphError
 from opgraph.ir import Tensor
 
-_TRIES = 50_000  # of one search
-_LARGEST_COUNTED = 1024  # past this, only sizes near the numbers in the conditions are tried
+_LARGEST_SUMMED = 1024  # of the static sizes that are added to a length
 _LARGEST_BATCH = 3
 _MOST_RETRIED = 4
 _LARGEST_SETTING = 4  # elements of an input that is taken for a setting, such as a speed or a count
@@ -40,7 +37,7 @@ def sizes_to_try(draft: Draft, near: int, given: Mapping[str, int]) -> Iterator[
     first = _choose(draft, preferred, given)
     yield first
     lengths = [name for name in names if name not in batches]
-    fixed = sum({size for shape in shapes for size in shape if isinstance(size, int) and size < _LARGEST_COUNTED})
+    fixed = sum({size for shape in shapes for size in shape if isinstance(size, int) and size < _LARGEST_SUMMED})
     for extra, name in itertools.product((0, fixed), lengths[:_MOST_RETRIED]):
         if name not in given and (total := sum(first[other] for other in lengths if other != name) + extra):
             yield _choose(draft, first | {name: total}, given)
@@ -55,13 +52,12 @@ def _choose(draft: Draft, preferred: dict[str, int], given: Mapping[str, int]) -
     knowledge, names = draft.knowledge, preferred.keys()
     formulas = [size for tensor in draft.inputs for size in tensor.type.shape or () if _symbols(size)]
     required = [entry.condition for entry in knowledge.requirements if entry.condition.symbols <= names]
-    wished: list[Truth] = [e.condition for e in knowledge.assumptions if e.condition.symbols <= names]
+    wished: list[Truth] = [entry.condition for entry in knowledge.assumptions]
     wished += [size >= 1 for size in formulas]
     possible = [size >= 0 for size in formulas]
     for conditions in ([*required, *wished], [*required, *possible]):
-        sizes = _Search(preferred).solve([_given(condition, given) for condition in conditions])
-        if sizes is not None:
-            return preferred | sizes | dict(given)
+        if (sizes := nearest_sizes(conditions, preferred, given)) is not None:
+            return sizes
     listed = "; ".join(map(str, required))
     raise FeedError(f"found no sizes that meet the model's requirements ({listed}); give some with --dim")
 
@@ -87,62 +83,6 @@ def random_feed(tensor: Tensor, sizes: Mapping[str, int], rng: np.random.Generat
     if is_setting or "mask" in tensor.name.lower():
         return np.ones(shape, dtype)
     return np.asarray(rng.integers(0, 2, shape)).astype(dtype)
-
-
-class _Search:
-    """Backtracking, over one group of conditions that share symbols at a time."""
-
-    def __init__(self, preferred: Mapping[str, int]) -> None:
-        self._preferred, self._tries = preferred, _TRIES
-
-    def solve(self, truths: Sequence[Truth]) -> dict[str, int] | None:
-        if any(truth is False for truth in truths):
-            return None
-        sizes: dict[str, int] = {}
-        for group in _groups([truth for truth in truths if isinstance(truth, Condition)]):
-            found = self._solve_group(group)
-            if found is None:
-                return None
-            sizes |= found
-        return sizes
-
-    def _solve_group(self, conditions: Sequence[Condition]) -> dict[str, int] | None:
-        name = next(name for name in self._preferred if any(name in condition.symbols for condition in conditions))
-        for size in self._candidates(name, conditions):
-            self._tries -= 1
-            if self._tries < 0:
-                break
-            rest = self.solve([_given(condition, {name: size}) for condition in conditions])
-            if rest is not None:
-                return {name: size, **rest}
-        return None
-
-    def _candidates(self, name: str, conditions: Sequence[Condition]) -> Iterator[int]:
-        start = self._preferred[name]
-        numbers = {int(number) for condition in conditions for number in re.findall(r"\b\d+", str(condition))}
-        if any(condition is (symbol(name) == number) for number in numbers for condition in conditions):
-            return iter(sorted(numbers))
-        large = [number + step for number in sorted(numbers) if number >= _LARGEST_COUNTED for step in (0, 1)]
-        nearby = sorted(range(1, 2 * start), key=lambda size: (abs(size - start), -size))
-        return itertools.chain(nearby, range(2 * start, _LARGEST_COUNTED), large, [0])
-
-
-def _groups(conditions: Sequence[Condition]) -> list[list[Condition]]:
-    groups: dict[frozenset[str], list[Condition]] = {}
-    for condition in conditions:
-        joined = [names for names in groups if names & condition.symbols]
-        members = [member for names in joined for member in groups.pop(names)]
-        groups[condition.symbols.union(*joined)] = [*members, condition]
-    return list(groups.values())
-
-
-def _given(truth: Truth, sizes: Mapping[str, int]) -> Truth:
-    if not isinstance(truth, Condition) or truth.symbols.isdisjoint(sizes):
-        return truth
-    try:
-        return map_sizes(truth, lambda size: substitute(size, sizes))
-    except ZeroDivisionError:
-        return False
 
 
 def _symbols(size: Size) -> list[str]:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 
 from opgraph.builder import Graph
-from opgraph.dims import Binding, Condition, Truth, symbol
+from opgraph.dims import Binding, Truth, symbol
+from opgraph.dims.search import is_met, nearest_sizes
 from opgraph.ir import Shape
 
 _MOST_ELEMENTS = 40_000
 _MOST_SIZES = 6  # in an input that decides a shape, which may be their product
-_NEARBY = [0, *(sign * step for step in range(1, 130) for sign in (1, -1))]
 
 
 class SizeSpace:
@@ -30,27 +30,14 @@ class SizeSpace:
         return Binding({name: low + extras[name] for name, low in self.lows.items()})
 
     def broken(self, binding: Binding) -> list[Truth]:
-        return [condition for condition in self._conditions if not _holds(binding, condition)]
+        return [condition for condition in self._conditions if not is_met(condition, binding)]
 
     def nearest(self, binding: Binding) -> Binding | None:
-        """Moves one symbol at a time to the closest value that breaks fewer conditions."""
-        while broken := self.broken(binding):
-            now, names = (
-                binding.values,
-                sorted({name for c in broken if isinstance(c, Condition) for name in c.symbols}),
-            )
-            moves = [(name, now[name] + step) for step in _NEARBY for name in names]
-            moves += [(name, now[other]) for name in names for other in names]
-            trials = (Binding(now | {name: size}) for name, size in moves if size >= self.lows[name])
-            better = (
-                trial
-                for trial in trials
-                if any(_holds(trial, condition) for condition in broken) and len(self.broken(trial)) < len(broken)
-            )
-            if (found := next(better, None)) is None:
-                return None
-            binding = found
-        return binding
+        """The binding itself if it breaks nothing, or else one close to it; None if none is found."""
+        if not self.broken(binding):
+            return binding
+        sizes = nearest_sizes(self._conditions, binding.values)
+        return None if sizes is None else Binding(sizes)
 
     def is_affordable(self, binding: Binding) -> bool:
         def count(shape: Shape) -> int:
@@ -58,10 +45,3 @@ class SizeSpace:
             return math.prod(max(binding.size(size), 1) for size in shape if binding.covers(size))
 
         return all(count(shape) <= most for shape, most in self._limits)
-
-
-def _holds(binding: Binding, condition: Truth) -> bool:
-    try:
-        return not binding.covers(condition) or binding.holds(condition)
-    except ZeroDivisionError:
-        return False
