@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Copier:
-    """Each node is inferred anew, under its old names. The caller declares the inputs, then copies `nodes()`."""
+    """Copies nodes into a new graph, under their old names, and infers each again.
+
+    The caller declares the inputs, then copies or replaces each of `nodes()`.
+    """
 
     def __init__(self, source: Graph) -> None:
         self.graph, self._source = type(source)(), source.draft
@@ -53,7 +56,7 @@ class Copier:
         self._state(stated[len(self._source.nodes)])
 
     def copy(self, node: Node, op: Primitive | None = None, outputs: int = 0) -> Node:
-        """With another operator, if one is given, and with at least so many outputs."""
+        """Add the node to the copy: with another operator, if one is given, and with at least so many outputs."""
         inputs = [tensor and self[tensor] for tensor in node.inputs]
         names = [tensor.name for tensor in node.outputs] + [""] * (outputs - len(node.outputs))
         copy = self.draft.add_node(op or node.op, inputs, node.name, names, node.origin)
@@ -84,7 +87,7 @@ class Copier:
                 self.draft.require(condition, requirement.why, str(condition))
 
     def _restated(self, requirement: Requirement) -> Truth | None:
-        """None if it is about a size that the copy lacks."""
+        """The condition in the copy's symbols, or None if it is about a size that the copy lacks."""
         symbols = requirement.condition.symbols
         fresh = {name for name in symbols if name in self._source.knowledge.unknowns}
         if not fresh <= self._renamed.keys() or not symbols - fresh <= self.draft.knowledge.symbols:

@@ -1,4 +1,4 @@
-"""A program while it is being written: unique names, and inference as each node arrives."""
+"""Collects a graph's inputs and nodes. It keeps their names unique, and infers each node as it is added."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Draft:
         outputs: int | Sequence[str] | None = None,
         origin: str = "",
     ) -> Node:
-        """`outputs` is how many are wanted, or their names; an empty name gets a generated one."""
+        """Infer a node and append it. `outputs` is how many are wanted, or their names, of which "" is generated."""
         count, names = (outputs, ()) if outputs is None or isinstance(outputs, int) else (len(outputs), outputs)
         mark = self.knowledge.mark()
         call = op, inputs, name or self.unused_name(op.op_name), count, origin

@@ -9,7 +9,7 @@ import attrs
 from opgraph import dims, dtypes
 from opgraph.builder.copier import Copier
 from opgraph.builder.draft import Draft
-from opgraph.builder.sizes import size_tensor
+from opgraph.builder.size_nodes import size_tensor
 from opgraph.dims import Binding, Expr, Size
 from opgraph.errors import GraphError
 from opgraph.ir import Node, Tensor

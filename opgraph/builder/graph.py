@@ -15,7 +15,7 @@ from opgraph.builder import extraction, picture
 from opgraph.builder.copier import Copier
 from opgraph.builder.draft import Draft
 from opgraph.builder.literals import LITERALS, exactly, literal_array, literal_dtype, plain_array
-from opgraph.builder.sizes import size_tensor
+from opgraph.builder.size_nodes import size_tensor
 from opgraph.builder.value import Value
 from opgraph.dims import Condition, Expr, Real, Truth
 from opgraph.dims.surroundings import graph_with, note_graph
@@ -52,8 +52,16 @@ class Graph:
 
     def __init__(self) -> None:
         self.draft = Draft()
-        self.is_formula = False
+        self.is_in_rule = False  # an operator's `expand` or `grad` is writing it
         self._views: dict[Node, NodeView] = {}
+
+    @property
+    def is_formula(self) -> bool:
+        return self.is_in_rule
+
+    @is_formula.setter
+    def is_formula(self, value: bool) -> None:
+        self.is_in_rule = value
 
     @property
     def nodes(self) -> tuple[NodeView, ...]:
@@ -126,7 +134,7 @@ class Graph:
         An input is a value, an array, a number, a size, a list of those, or None to leave it out. The keywords are
         attributes, and inputs by name.
         """
-        origin = "" if self.is_formula else _user_line()
+        origin = "" if self.is_in_rule else _user_line()
         try:
             if isinstance(op, str):
                 op = registry.lookup(op).inferer
@@ -293,10 +301,13 @@ def _user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def expand_formula(knowledge: Knowledge, op: Primitive, inputs: Sequence[Tensor | None], node: str) -> Body:
-    """Build an operator's formula over these inputs, in a graph of its own that shares what is known."""
+def build_expansion(knowledge: Knowledge, op: Primitive, inputs: Sequence[Tensor | None], node: str) -> Body:
+    """Build an operator's expansion over these inputs, in a graph of its own that shares what is known."""
     g = Graph()
-    g.draft, g.is_formula = Draft(knowledge, prefix=f"{node}/"), True
+    g.draft, g.is_in_rule = Draft(knowledge, prefix=f"{node}/"), True
     answer = op.expand(g, *(tensor and g._value(g.draft.adopt(tensor)) for tensor in inputs))
     results = answer if isinstance(answer, tuple | list) else [answer]
     return Body(tuple(g.draft.nodes), tuple(g._own(result, "what expand returns") for result in results))
+
+
+expand_formula = build_expansion

@@ -1,4 +1,4 @@
-"""What `Graph.draw` gives. The drawing itself is a later layer's, which `_wiring` hands in."""
+"""What `Graph.draw` gives. The `drawing` package comes in a later layer, so `_wiring` hands in its `render`."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ def _sorted_once(sizes: Iterable[Size]) -> list[Size]:
 
 
 def without_opposites(size: Size) -> Size:
-    """min(a, b) + max(a, b) is a + b. It comes of cutting an axis in two and joining the parts, as a roll does."""
+    """Rewrite min(a, b) + max(a, b) as a + b. It comes of cutting an axis and joining the parts, as a roll does."""
     if isinstance(size, Expr) and len(size.terms) > 1:
         pairs = {
             (atom.kind, frozenset(map(key_of, atom.args)), k): atom

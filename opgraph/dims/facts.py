@@ -94,7 +94,7 @@ class Facts:
         return truth in self._proved
 
     def proves_size(self, size: Size) -> bool:
-        """`proves(size >= 0)`, remembered for good: every size of every tensor is put to this."""
+        """`proves(size >= 0)`, with a cache of its own, since it is asked of every size of every tensor."""
         if size not in self._sizes and self.proves(size >= 0):
             self._sizes.add(size)
         return size in self._sizes
@@ -147,7 +147,10 @@ class Facts:
         return contradictory(opposite, facts, self._ranges, Effort(self._effort))
 
     def _has_counterexample(self, goal: Condition, facts: list[Condition]) -> bool:
-        """Tries sizes that are all alike but for one. That settles most hopeless goals, whose search is longest."""
+        """Whether some sizes, all alike but for one, meet the facts and break the goal.
+
+        Most false goals are caught here, and those are the ones that the prover would search longest.
+        """
         names = goal.symbols.union(*(fact.symbols for fact in facts))
         is_long = any(isinstance(c, Comparison) and c.weight >= _LONG_FORMULA for c in (goal, *facts))
         options = {}  # for each symbol, its nearest values to 0, to 1, and to a larger size
@@ -243,12 +246,12 @@ class Facts:
 
 
 def subject_of(condition: Condition) -> Hashable:
-    """Equal for bounds that differ only in their constant, of which the tighter replaces the looser."""
+    """A key that is equal for bounds that differ only in their constant, so that the tighter can replace the looser."""
     return condition.size.terms if isinstance(condition, Comparison) and condition.relation == ">=" else condition
 
 
 def is_as_tight(a: Condition, b: Condition) -> bool:
-    """For two conditions on one subject."""
+    """Whether a implies b, for two conditions with the same `subject_of`."""
     return not (isinstance(a, Comparison) and isinstance(b, Comparison)) or a.size.constant <= b.size.constant
 
 

@@ -30,7 +30,7 @@ class Context:
         self.wanted: list[Tensor] = []
 
     def require(self, condition: Truth, why: str = "") -> None:
-        """Proved, the condition vanishes; refuted, it is an error now; otherwise each run checks it."""
+        """Demand a condition. If it is refuted, that is an error now; if it is undecided, each run checks it."""
         if condition is True:
             return
         if not isinstance(condition, Condition):

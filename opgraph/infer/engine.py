@@ -92,7 +92,7 @@ def _infer_outputs(ctx: Context, node: Node, operands: Sequence[Operand | None])
         node.outputs = _by_rule(ctx, op, operands)
         fill_in_values(ctx, node, operands)
     else:
-        _by_formula(ctx, node, operands)
+        _by_expansion(ctx, node, operands)
     if ctx.unknowns or ctx.wanted or not complete or any(tensor.type.shape is None for tensor in node.outputs):
         node.is_settled = False
         node.unknowns = tuple(ctx.unknowns)
@@ -114,7 +114,7 @@ def _by_rule(ctx: Context, op: Primitive, operands: Sequence[Operand | None]) ->
     )
 
 
-def _by_formula(ctx: Context, node: Node, operands: Sequence[Operand | None]) -> None:
+def _by_expansion(ctx: Context, node: Node, operands: Sequence[Operand | None]) -> None:
     op, mark = node.op, ctx.knowledge.mark()
     try:
         body = hooks.expand(ctx.knowledge, op, node.inputs, node.name)

@@ -21,7 +21,7 @@ evaluate: Callable[
     [Primitive, Sequence[np.ndarray[Any, Any] | None], Sequence[TensorType]], list[np.ndarray[Any, Any]] | None
 ]
 
-# Builds an operator's formula over these inputs, for the node of this name.
+# Builds an operator's expansion over these inputs, for the node of this name.
 expand: Callable[[Knowledge, Primitive, Sequence[Tensor | None], str], Body]
 
 # An operator's recipe for pickle, with the user's definitions that it needs.

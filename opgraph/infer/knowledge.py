@@ -14,7 +14,7 @@ from opgraph.ir import Program, Requirement, Unknown
 
 
 class Knowledge:
-    """Requirements and the bounds of fresh sizes are facts for later proofs. Assumptions are not."""
+    """A graph's requirements, assumptions and fresh sizes. Later proofs may use all but the assumptions."""
 
     def __init__(self) -> None:
         self.facts = Facts()
@@ -29,7 +29,7 @@ class Knowledge:
 
     @classmethod
     def of(cls, program: Program) -> Knowledge:
-        """To go on inferring where a program's builder stopped."""
+        """What a finished program knows, so that more nodes can be inferred for it."""
         knowledge = cls()
         knowledge.symbols.update(program.unknowns, *(tensor.type.symbols for tensor in program.inputs))
         knowledge._replay([*program.unknowns.values(), *program.requirements], list(program.assumptions))
@@ -45,7 +45,7 @@ class Knowledge:
 
     @property
     def requirements(self) -> list[Requirement]:
-        """In the order that they arose, less the nodes' bounds that a tighter one has replaced."""
+        """The requirements in the order that they arose, without the nodes' bounds that a tighter one replaced."""
         return _tightest(entry for entry in self._learned if isinstance(entry, Requirement))
 
     @property

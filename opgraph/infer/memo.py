@@ -10,7 +10,10 @@ from opgraph.ir.elements import MAX_ELEMENTS
 
 
 class Memo:
-    """For settled nodes. What they required or assumed is on record already, so a repeat adds nothing."""
+    """Nodes by their operator and input types, so that an equal node need not run its rule.
+
+    Only settled nodes are kept. What they required or assumed is on record already, so a repeat adds nothing.
+    """
 
     def __init__(self) -> None:
         self._answers: dict[Hashable, Node | None] = {}  # None: the answer depends on the inputs' values too

@@ -31,7 +31,7 @@ class Operand:
 
     @property
     def has_rank(self) -> bool:
-        """Ask this first, to say something of the outputs even when the rank is unknown."""
+        """Whether the rank is known. A rule that asks first can say something of the outputs even when it is not."""
         return self.type.shape is not None
 
     @property

@@ -56,7 +56,7 @@ class Primitive:
         return None
 
     def expand(self, g: Any, *inputs: Any, **_: Any) -> Any:
-        """The operator as a formula over others, built in the graph `g`: a value, or a tuple of them."""
+        """The operator written in other operators, built in the graph `g`: a value, or a tuple of them."""
         raise NotImplementedError
 
     def grad(self, g: Any, dy: Any, y: Any, /, *inputs: Any, **_: Any) -> Any:

@@ -14,7 +14,7 @@ from opgraph.ir.types import format_shape
 
 
 def require_rank(ctx: Context, x: Operand, low: int, high: int | None = -1) -> None:
-    """Exactly `low`; or from `low` to `high`, where None is no limit."""
+    """Refuse x unless its rank is `low`; or, with `high`, from `low` to `high`, where None is no limit."""
     high = low if high == -1 else high
     if x.rank < low or (high is not None and x.rank > high):
         wanted = low if low == high else f"at least {low}" if high is None else f"{low} to {high}"
@@ -38,7 +38,7 @@ def match_axes(ctx: Context, a: Operand, a_axis: int, b: Operand, b_axis: int) -
 
 
 def require_shape(ctx: Context, x: Operand | None, shape: Sequence[Size], what: str = "shape") -> None:
-    """An operand that is left out, or of unknown rank, passes for now."""
+    """Require x to have this shape. An operand that is left out, or of unknown rank, passes for now."""
     if x is not None and x.has_rank:
         why = f"{x.name} must have the {what} {format_shape(shape)}"
         ctx.require(x.rank == len(shape), why)
@@ -65,7 +65,7 @@ def distinct_axes(ctx: Context, axes: Iterable[int], x: Operand | int) -> list[i
 
 
 def int_values(ctx: Context, x: Operand) -> tuple[int, ...] | None:
-    """The elements of an operand such as `axes`, which say nothing unless they are plain ints."""
+    """The elements of an operand such as `axes`, or None unless all are plain ints."""
     values = ctx.values(x)
     if values is not None and all(isinstance(value, int) for value in values):
         return values
@@ -80,7 +80,7 @@ def vector_values(ctx: Context, x: Operand) -> tuple[Element, ...] | None:
 
 
 def require_scalar(ctx: Context, *operands: Operand | None) -> None:
-    """Each holds one element, whatever its rank. One that is left out, or of unknown rank, passes for now."""
+    """Require each to hold one element, at any rank. One that is left out, or of unknown rank, passes for now."""
     for x in operands:
         if x is not None and x.has_rank:
             ctx.require(x.size == 1, f"{x.name} must hold one element")
@@ -94,7 +94,7 @@ def scalar_value(ctx: Context, x: Operand) -> Element:
 
 
 def size_from_values(ctx: Context, x: Operand, low: Size = 0, high: Size | None = None) -> Size:
-    """A fresh size for want of the values of x. Resize, which has them, settles it."""
+    """A fresh size that depends on the values of x, which are unknown. Resize, which has them, settles it."""
     return ctx.fresh_size(low, high, f"it depends on the values of {x.tensor.name!r}")
 
 

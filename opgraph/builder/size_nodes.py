@@ -29,7 +29,7 @@ def size_tensor(draft: Draft, sizes: Size | Sequence[Size | Tensor], dtype: DTyp
 
 
 class _Lowering:
-    """Each method gives a tensor of type int64[1]."""
+    """Adds the nodes that compute a formula. Each method gives a tensor of type int64[1]."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
@@ -71,7 +71,7 @@ class _Lowering:
         return self.apply("Div", *args)
 
     def _solve(self, atom: Atom) -> Tensor:
-        """A symbol that appears only inside formulas, as W does in an input of size 2*W."""
+        """Compute a symbol that appears only inside formulas, as W does in an input of size 2*W."""
         self._solving.add(atom)
         for source in self._draft.sources:
             for candidate, k in lone_atoms(source):
