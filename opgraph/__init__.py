@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from opgraph import _wiring, dims, dtypes, ops, registry  # noqa: F401
+from opgraph import _wiring, dims, dtypes, numpy, ops, registry  # noqa: F401
 from opgraph.autodiff import grad
 from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
@@ -27,6 +27,7 @@ from opgraph.errors import (
 from opgraph.executor import Executable, compile
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.ir import Requirement, TensorType
+from opgraph.tracing import cond, fori_loop, jit, scan, trace, while_loop
 
 if TYPE_CHECKING:
     from opgraph import onnx as onnx
@@ -74,13 +75,20 @@ __all__ = [
     "UnsupportedError",
     "Value",
     "compile",
+    "cond",
     "dims",
     "dtypes",
+    "fori_loop",
     "grad",
+    "jit",
     "load",
+    "numpy",
     "ops",
     "register_kernel",
     "register_op",
     "registry",
     "save",
+    "scan",
+    "trace",
+    "while_loop",
 ]

@@ -42,9 +42,11 @@ def literal_array(op: Primitive, index: int, given: Sequence[DType | None], lite
 
 
 def plain_array(value: Any) -> np.ndarray[Any, Any]:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise GraphError("a masked array would lose its mask; fill it first")
     try:
         array = np.asarray(value)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise GraphError(f"cannot make a tensor of {value!r:.80}: {error}") from None
     if array.dtype.newbyteorder("=") not in dtypes.ALL and array.dtype not in dtypes.ALL:
         raise GraphError(f"cannot make a tensor of {value!r:.80}: needs bools, 64-bit integers at most, or floats")

@@ -1,0 +1,165 @@
+"""`jit`: a function of arrays that is traced and compiled when it is first called."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opgraph.builder import Graph
+from opgraph.dims import Condition, Truth, negate
+from opgraph.errors import GraphError, UndecidedError
+from opgraph.executor import Executable, compile
+from opgraph.numpy.operands import building
+from opgraph.tracing.calls import Call, dtype_of
+from opgraph.tracing.sharing import Sharing, compared_symbols, shared_in, with_shared
+from opgraph.tracing.tracer import Question, set_outputs, tracing
+from opgraph.tracing.trees import LEAF, Structure, unflatten
+
+_KEPT = 256  # sets of argument types, traces for each, and shapes that lead straight to an executable
+
+
+def jit(function: Callable[..., Any] | None = None, /, *, device: str | None = None, **options: Any) -> Any:
+    """Compile a function that is written in NumPy. Use it as `jit(f)`, `@jit` or `@jit(device="gpu")`.
+
+    It is traced once for each set of dtypes and ranks, with sizes as symbols; and again if it branches another way on
+    a size, or for new values of the arguments that are no arrays. By default it runs where the arrays are. The other
+    options are those of `og.compile`.
+    """
+    if function is None:
+        return functools.partial(jit, device=device, **options)
+    if not callable(function):
+        raise GraphError(f"jit takes a function, and options by keyword; got {function!r:.80}")
+    for name in options.keys() - {"threads", "tuned", "fallback", "kernels"}:
+        raise GraphError(f"jit has no option {name!r}; it has device, threads, tuned, fallback and kernels")
+    return Jitted(function, device, options)
+
+
+@attrs.define
+class _Trace:
+    graph: Graph
+    guards: list[Truth]  # the answers that Python was given about sizes
+    result: Structure
+    compared: list[list[str]]
+    executables: dict[tuple[str, Sharing], Executable] = attrs.Factory(dict)  # by device
+
+
+class Jitted:
+    """What `jit` returns. Call it like the function."""
+
+    def __init__(self, function: Callable[..., Any], device: str | None, options: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._device, self._options = function, device, options
+        self._traces: dict[Hashable, list[_Trace]] = {}
+        self._ready: dict[Hashable, tuple[Callable[[Sequence[Any]], list[Any]], Structure]] = {}
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Written for the warm call on tiny NumPy arrays, where every step shows."""
+        key: tuple[Any, ...] = ()
+        for x in arguments:
+            if type(x) is not np.ndarray:
+                return self._call_generally(arguments, keywords)
+            key += x.dtype, x.shape
+        ready = self._ready.get(key)
+        if ready is None or keywords:
+            return self._call_generally(arguments, keywords, None if keywords else key)
+        call, result = ready
+        return call(arguments)[0] if result is LEAF else unflatten(result, call(arguments))
+
+    def graph(self, /, *arguments: Any, **keywords: Any) -> Graph:
+        """The graph that a call with these arguments runs."""
+        return self._trace_for(Call(arguments, keywords)).graph
+
+    def explain(self, /, *arguments: Any, **keywords: Any) -> str:
+        """Which kernel runs each node in a call with these arguments. It makes that call."""
+        self(*arguments, **keywords)
+        return self._executable_for(Call(arguments, keywords))[0].explain()
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:  # it decorates a module's function
+            return name
+        return Jitted, (self._function, self._device, self._options)
+
+    def _call_generally(self, arguments: Sequence[Any], keywords: dict[str, Any], key: Hashable = None) -> Any:
+        call = Call(arguments, keywords)
+        if call.is_symbolic or building.get(None) is not None:
+            return self._function(*arguments, **keywords)  # it becomes part of the graph around it
+        (executable, result), device = self._executable_for(call), self._device or call.device
+        results = executable.call(list(call.arrays.values()))
+        if key is not None and device == "cpu":
+            _keep(self._ready, key, (executable.call, result))
+        return unflatten(result, call.handed_back(results))
+
+    def _executable_for(self, call: Call) -> tuple[Executable, Structure]:
+        trace, device = self._trace_for(call), self._device or call.device
+        sharing = shared_in(trace.compared, call.binding(trace.graph)) if trace.compared else frozenset()
+        executable = trace.executables.get((device, sharing))
+        if executable is None:
+            executable = compile(with_shared(trace.graph, sharing), device, **self._options)
+            _keep(trace.executables, (device, sharing), executable)
+        return executable, trace.result
+
+    def _trace_for(self, call: Call) -> _Trace:
+        traces = self._traces.get(kind := call.kind, [])
+        for trace in traces:
+            if not trace.guards or all(map(call.binding(trace.graph).holds, trace.guards)):
+                return trace
+        trace = self._new_trace(call)
+        _keep(self._traces, kind, [trace, *traces[:_KEPT]])
+        return trace
+
+    def _new_trace(self, call: Call) -> _Trace:
+        g, guards = Graph(), []
+        leaves, paths = list(call.leaves), call.structure.paths()
+        for place, array in call.arrays.items():
+            name = _input_name(self._function, paths[place])
+            leaves[place] = g.input(name + "_" * place * (name in g), dtype_of(array), [None] * array.ndim)
+        binding = call.binding(g)
+
+        def answer(question: Question) -> int:
+            if not binding.covers(question):
+                raise UndecidedError(f"{question} depends on data, so Python cannot use it; use np.where or og.cond")
+            if isinstance(question, Condition):
+                verdict: int = binding.holds(question)
+                guards.append(question if verdict else negate(question))
+            else:
+                verdict = binding.size(question)
+                guards.append(question == verdict)
+            g.require(guards[-1], "the traced function branched on it")
+            return verdict
+
+        with tracing(g, answer):
+            arguments, keywords = unflatten(call.structure, leaves)
+            result = set_outputs(g, self._function(*arguments, **keywords))
+        if not g.outputs:
+            raise GraphError("a function under jit must return an array, or a tuple or a dict of arrays")
+        return _Trace(g, guards, result, compared_symbols(g))
+
+
+def _keep(cache: dict[Any, Any], key: Hashable, entry: Any) -> None:
+    if len(cache) >= _KEPT:
+        cache.clear()
+    cache[key] = entry
+
+
+def _input_name(function: Callable[..., Any], path: tuple[Any, ...]) -> str:
+    """From the path to an array in (arguments, keywords)."""
+    is_keyword, first, *rest = path
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a built-in that does not tell
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    stem = first if is_keyword else names[first] if first < len(names) else f"argument_{first}"
+    return re.sub(r"\W", "_", "_".join(map(str, [stem, *rest])))
