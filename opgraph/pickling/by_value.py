@@ -60,7 +60,7 @@ def _is_importable(module: str, name: str = "", named: object = None) -> bool:
 
 
 def _goes_by_name(named: Any) -> bool:
-    return named.__module__ == "builtins" or _is_importable(named.__module__, named.__qualname__, named)
+    return _is_importable(named.__module__, named.__qualname__, named)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -102,7 +102,7 @@ class _Describer(_ImportingPickler):
         return list(part) if type(part) is tuple else None
 
     def reducer_override(self, part: Any) -> Any:
-        if isinstance(part, type) and not _goes_by_name(part):
+        if isinstance(part, type) and "__module__" in vars(part) and not _goes_by_name(part):  # not NoneType, say
             return type, (part.__name__, *part.__bases__), dict(sorted(vars(part).items()))
         if inspect.getattr_static(part, "py_func", None):  # a Numba function, whose own pickle has a random id
             return type, (), (part.py_func, part.targetoptions)

@@ -114,7 +114,9 @@ def _register_kernels(op: str, parcels: Parcels, opened: Callable[[Parcel], Any]
         return [k for k in registry.lookup(op).kernels.get(device, ()) if k.gives_way_to(name, dtypes)]
 
     wanted = {
-        device: [_settle(parcel, opened, functools.partial(rivals, device, *slot)) for *slot, parcel in entries]
+        device: [
+            _settle(parcel, opened, functools.partial(rivals, device, name, dtypes)) for name, dtypes, parcel in entries
+        ]
         for device, entries in parcels[1].items()
     }
     for device, kernels in wanted.items():
