@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import attrs
 
-from opgraph.builder.graph import expand_formula
+from opgraph.builder.graph import build_expansion
 from opgraph.errors import InferenceError
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.primitive import Primitive, defines
@@ -53,7 +53,7 @@ def _expand(node: Node, knowledge: Knowledge) -> Body | None:
         return None
     mark = knowledge.mark()
     try:
-        body = expand_formula(knowledge, node.op, node.inputs, node.name)
+        body = build_expansion(knowledge, node.op, node.inputs, node.name)
     except InferenceError:  # the run tries again, with concrete shapes, and reports it
         body = None
     if body and len(body.outputs) >= len(node.outputs):

@@ -18,7 +18,7 @@ VIEWS = (ops.Flatten, ops.Reshape, ops.Squeeze, ops.Unsqueeze)
 
 def uncover_transposes(graph: Rewriter) -> None:
     """Free Transposes of the Reshapes around them and the Shapes that read them, so that later passes absorb them."""
-    graph.apply(_transpose_of_flattened, _shape_of_transpose)
+    graph.apply(transpose_of_flattened, _shape_of_transpose)
 
 
 def simplify_moves(graph: Rewriter) -> None:
@@ -53,7 +53,7 @@ def reshaped(graph: Rewriter, x: Value, shape: Shape) -> Value | None:
     ),
     shared=True,
 )
-def _transpose_of_flattened(graph: Rewriter, x: Value, flatten: Matched, transpose: Matched, y: Value) -> Any:
+def transpose_of_flattened(graph: Rewriter, x: Value, flatten: Matched, transpose: Matched, y: Value) -> Any:
     """Exporters flatten the leading axes for a Transpose of the others, and restore them after it."""
     flat, perm = flatten.output.shape, permutation(transpose)
     leading = len(x.shape) - len(flat) + 1

@@ -6,6 +6,7 @@ tensor, and for the same one wherever it is used. A default narrows what the par
     w=CONSTANT         a constant
     factor=NUMBER      a constant of one element, which the match gives as a float
     bias=OPTIONAL      any tensor, or an input that was left out
+    x="float32[N, 3]"  a tensor of that dtype and rank, with those constant sizes
     swap=ops.Transpose a node of that class (or of a tuple of classes) with any attributes; call it on its inputs
 
 Among the inputs of such a node, `...` is any one input, or as the last of them, all that remain.
@@ -24,7 +25,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from opgraph import ops
+from opgraph import dims, ops
 from opgraph.backends.device import HostArray
 from opgraph.builder import Graph, Value
 from opgraph.builder.draft import Draft
@@ -114,55 +115,46 @@ class Pattern:
     written with too few digits.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Value],
-        shared: bool | tuple[type, ...] = False,
-        roughly: bool = False,
-        draft: Draft | None = None,
-    ) -> None:
-        self._shared, self._roughly = shared, roughly
-        g = graph_over(draft or Sketch())
-        self.parameters: dict[str, Tensor | _AnyOf] = {}
-        self._wanted: dict[Tensor, object] = {}
+    def __init__(self, function: Any, shared: Any = (), roughly: bool = False, draft: Draft | None = None) -> None:
+        self._shared, self._roughly, g = shared, roughly, graph_over(draft or Sketch())
+        self.parameters: dict[str, Any] = {}  # each a tensor, or an `_AnyOf`
+        self._wanted: dict[Any, object] = {}  # the default of each tensor
         for name, parameter in inspect.signature(function).parameters.items():
-            if isinstance(default := parameter.default, type | tuple) and default is not parameter.empty:
+            default: Any = None if parameter.default is parameter.empty else parameter.default
+            if isinstance(default, type | tuple):
                 self.parameters[name] = _AnyOf(g, frozenset(default if isinstance(default, tuple) else [default]))
             else:
-                self.parameters[name] = tensor = Tensor(name, TensorType(FLOAT64, None))
-                self._wanted[tensor] = default
-        result = function(*[Value(g, x) if isinstance(x, Tensor) else x for x in self.parameters.values()])
-        self._root = result.tensor
-        self._nodes = {y: node for node in g.draft.nodes for y in node.outputs if y.data is None}
-        self._kinds: dict[Any, Any] = {}  # of the nodes that can make it; None for any tensor
-        needs: dict[Any, frozenset[type]] = {}
-        for tensor, node in self._nodes.items():
-            inner = [needs.get(x, frozenset()) for x in node.inputs]
+                is_typed = isinstance(default, str) and "[" in default
+                self.parameters[name] = tensor = g.input(name, default if is_typed else FLOAT64).tensor
+                self._wanted[tensor] = tensor.type if is_typed else default
+        answer = function(*[Value(g, x) if isinstance(x, Tensor) else x for x in self.parameters.values()])
+        answer = answer if isinstance(answer, tuple | list) else [answer]
+        self.results: list[Any] = [getattr(y, "tensor", None) for y in answer] or [None]
+        self.nodes: dict[Any, Node] = {y: node for node in g.draft.nodes for y in node.outputs if y.data is None}
+        # For each tensor, the classes that its node can have, and some of which one must make an input of that node.
+        self._kinds, follows = dict[Any, Any](), dict[Any, Any]()
+        for y, node in self.nodes.items():
             if node.op is either:
-                choices: list[Any] = [self._kinds.get(x) for x in node.inputs]
-                self._kinds[tensor] = None if None in choices else frozenset().union(*choices)
-                needs[tensor] = frozenset.intersection(*inner)
+                for table in (self._kinds, follows):
+                    choices: list[Any] = [table.get(x) for x in node.inputs]
+                    table[y] = frozenset().union(*choices) if all(choices) else None
             else:
-                kinds = self._kinds[tensor] = node.op.kinds if type(node.op) is _AnyOf else frozenset([type(node.op)])
-                needs[tensor] = frozenset().union(*inner, kinds if len(kinds) == 1 else ())
-        self.ends_in = self._kinds.get(self._root) or frozenset()  # the classes that a match's last node can have
-        self.follows = self._follows(self._root)
-        self.needs = needs.get(self._root, frozenset())  # the classes that every match has
-
-    def _follows(self, want: Any) -> frozenset[type] | None:
-        """Classes of which one must make an input of the last node. None if there are no such."""
-        if (node := self._nodes.get(want)) is None:
-            return None
-        if node.op is either:
-            choices: list[Any] = list(map(self._follows, node.inputs))
-            return None if None in choices else frozenset().union(*choices)
-        return min(filter(None, map(self._kinds.get, node.inputs)), key=len, default=None)
+                self._kinds[y] = node.op.kinds if type(node.op) is _AnyOf else frozenset([type(node.op)])
+                follows[y] = min(filter(None, map(self._kinds.get, node.inputs)), key=len, default=None)
+        self.ends_in, self.follows = self._kinds.get(self.results[0], ()), follows.get(self.results[0])
 
     def matches(self, wiring: Wiring, tensor: Tensor) -> Iterator[Bindings]:
-        """Each way in which the pattern computes the tensor."""
-        for bound in self._match(wiring, (self._root, tensor, None, None), {}):
-            if self._shared is True or _is_closed(wiring, nodes_of(bound), tensor, self._shared or ()):
+        """Each way in which the pattern computes the tensor, as its first result."""
+        for bound in self._match(wiring, (self.results[0], tensor, None, None), {}):
+            if self._shared is True or self._is_closed(wiring, bound):
                 yield bound
+
+    def _is_closed(self, wiring: Wiring, bound: Bindings) -> bool:
+        """Whether only the nodes of a match read what they compute on the way to its results."""
+        nodes, results = nodes_of(bound), [bound[y] for y in self.results]
+        inside = [tensor for node in nodes for tensor in node.inputs]
+        private = (y for node in nodes if type(node.op) not in self._shared for y in node.outputs if y not in results)
+        return all(wiring.readers[y] == inside.count(y) for y in private)
 
     def _match(self, wiring: Wiring, goals: _Goals, bound: Bindings) -> Iterator[Bindings]:
         """Each way to meet all goals. It extends `bound` in place until it comes to a choice."""
@@ -171,7 +163,7 @@ class Pattern:
             if want in bound:
                 if bound[want] is not tensor:
                     return
-            elif (pattern := self._nodes.get(want)) is None:
+            elif (pattern := self.nodes.get(want)) is None:
                 if not self._is_leaf(wiring, want, tensor, reader):
                     return
                 if want in self._wanted:
@@ -209,6 +201,8 @@ class Pattern:
         if want is None:
             return tensor is None
         wanted = self._wanted.get(want)
+        if isinstance(wanted, TensorType):
+            return tensor is not None and _is_of_type(tensor.type, wanted)
         if want.data is None and wanted is not CONSTANT and wanted is not NUMBER:
             return tensor is not None or wanted is OPTIONAL
         data = wiring.constant(tensor)
@@ -233,7 +227,7 @@ class Pattern:
             if isinstance(match := bound.get(parameter), Node):
                 found[name] = Matched(g, match)
             elif match is not None:
-                found[name] = wiring.number(match) if self._wanted[parameter] is NUMBER else Value(g, match)  # type: ignore[index]
+                found[name] = wiring.number(match) if self._wanted[parameter] is NUMBER else Value(g, match)
         return found
 
 
@@ -272,15 +266,6 @@ def nodes_of(bound: Bindings) -> list[Node]:
     return list({match: None for want, match in bound.items() if type(want) is Node})
 
 
-def _is_closed(wiring: Wiring, nodes: Sequence[Node], result: Tensor, shared: tuple[type, ...]) -> bool:
-    """Whether only these nodes read what they compute on the way to the result."""
-    if len(nodes) == 1 and len(nodes[0].outputs) == 1:
-        return True
-    inside = [tensor for node in nodes for tensor in node.inputs]
-    private = (y for node in nodes if type(node.op) not in shared for y in node.outputs if y is not result)
-    return all(wiring.readers[y] == inside.count(y) for y in private)
-
-
 def _is_alike(pattern: Node, node: Node, bound: Bindings) -> bool:
     """Whether a node of the right class also has the right attributes and number of outputs."""
     op: Primitive = bound.get(pattern.op, node).op if type(pattern.op) is _AnyOf else pattern.op
@@ -296,6 +281,14 @@ def _with_inputs(pattern: Node, inputs: Sequence[Tensor | None], node: Node, goa
         if want is not ... and (want or tensor):
             goals = (want, tensor, node, goals)
     return goals
+
+
+def _is_of_type(given: TensorType, wanted: TensorType) -> bool:
+    """Whether a type has the dtype, the rank and the constant sizes that a parameter states."""
+    if given.dtype != wanted.dtype or wanted.shape is None or given.shape is None:
+        return given.dtype == wanted.dtype and wanted.shape is None
+    pairs = zip(wanted.shape, given.shape)
+    return len(given.shape) == len(wanted.shape) and all(dims.same(a, b) for a, b in pairs if isinstance(a, int))
 
 
 def _adds_no_axes(rank: int, reader: Node | None) -> bool:

@@ -35,7 +35,7 @@ class Rule:
     """A pattern, and a function that builds its replacement or returns None to decline the match.
 
     That function takes any of the pattern's parameters by name, and also `graph`, the rewriter, and `y`, the value
-    to replace. What it returns must have the type of `y`, and must require nothing new of the sizes.
+    to replace. Its result must have the type of `y`, and its nodes must require nothing new of the sizes.
     """
 
     pattern: Callable[[], Pattern]
@@ -66,7 +66,7 @@ class Rewriter(Wiring):
         self.nodes, self.outputs = list(program.nodes), dict(program.outputs)
         self.kinds = {type(node.op) for node in self.nodes}  # of all nodes that it has had, to skip rules quickly
         self.sketch = graph_over(Sketch())  # where rules build their replacements
-        self.sketch.is_formula = True
+        self.sketch.is_in_rule = True
         checked = checked_symbols(program)
         self.readers.update(node.outputs[0] for node in self.nodes if not checked.isdisjoint(node.unknowns))
         sizes = [size for tensor in program.inputs for size in tensor.type.shape or ()]
@@ -114,11 +114,11 @@ class Rewriter(Wiring):
             before = [type(source.op) for source in map(self.producers.get, node.inputs) if source]
             for pattern, each in by_kind[type(node.op)]:
                 may_match = pattern.follows is None or not pattern.follows.isdisjoint(before)
-                if may_match and pattern.needs <= self.kinds and (change := self._try(pattern, each, node)):
+                if may_match and (change := self._try(pattern, each, node)):
                     return change
             return None
 
-        if any(pattern.needs <= self.kinds for kind in self.kinds for pattern, _ in by_kind.get(kind, ())):
+        if not self.kinds.isdisjoint(by_kind):
             self.walk(first_change, by_kind, again)
 
     def walk(self, visit: Callable[[Node], Change], kinds: Container[type] | None = None, again: bool = False) -> None:
@@ -146,15 +146,13 @@ class Rewriter(Wiring):
         self.outputs = {name: aliases.get(tensor, tensor) for name, tensor in self.outputs.items()}
 
     def _try(self, pattern: Pattern, applied: Rule, node: Node) -> Change:
-        for y in node.outputs:
-            for bound in pattern.matches(self, y):
-                self.sketch.draft.nodes.clear()
-                given = pattern.arguments(self, bound, self.sketch)
-                given["graph"], given["y"] = self, Value(self.sketch, y)
-                result = applied.replacement(*[given[name] for name in applied.takes])
-                if result is not None and (made := self._finished(result.tensor, y, nodes_of(bound))) is not None:
-                    is_new = any(y in each.outputs for each in made)
-                    return made, [result.tensor if each is y and not is_new else each for each in node.outputs]
+        for bound in pattern.matches(self, y := node.outputs[0]):
+            self.sketch.draft.nodes.clear()
+            given = pattern.arguments(self, bound, self.sketch)
+            given["graph"], given["y"] = self, Value(self.sketch, y)
+            result = applied.replacement(*[given[name] for name in applied.takes])
+            if result is not None and (made := self._finished(result.tensor, y, nodes_of(bound))) is not None:
+                return made, [y if made else result.tensor]
         return None
 
     def _finished(self, result: Tensor, y: Tensor, matched: Sequence[Node]) -> list[Node] | None:
