@@ -9,14 +9,14 @@ from opgraph.backends.device import DEVICES
 from opgraph.backends.evaluate import evaluate
 from opgraph.backends.gpu import kernels  # noqa: F401
 from opgraph.builder import picture
-from opgraph.builder.graph import expand_formula
+from opgraph.builder.graph import build_expansion
 from opgraph.drawing import render
 from opgraph.executor.direct import call
 from opgraph.infer import hooks
 
 hooks.call = call
 hooks.evaluate = evaluate
-hooks.expand = expand_formula
+hooks.expand = build_expansion
 hooks.grad = grad
 hooks.reduce = lambda op: pkgutil.resolve_name("opgraph.pickling:reduce_op")(op)  # few programs need it
 picture.render = render

@@ -10,7 +10,7 @@ from opgraph.backends.device import Array, Stream
 from opgraph.backends.function import store
 from opgraph.backends.kernel import KernelMod, TensorInfo
 from opgraph.builder.draft import Draft
-from opgraph.builder.graph import expand_formula
+from opgraph.builder.graph import build_expansion
 from opgraph.errors import InferenceError
 from opgraph.registry import KernelRecord
 
@@ -31,7 +31,7 @@ class FormulaKernel(KernelMod):
             x and (draft.add_input(f"input {i}", x.dtype, x.shape) if x.data is None else draft.add_constant(x.data))
             for i, x in enumerate(inputs)
         ]
-        body = expand_formula(draft.knowledge, self.op, tensors, self.op.op_name)
+        body = build_expansion(draft.knowledge, self.op, tensors, self.op.op_name)
         draft.nodes.extend(body.nodes)
         draft.outputs.update((str(index), tensor) for index, tensor in enumerate(body.outputs[: len(outputs)]))
         self._run = self.compile(draft.program())

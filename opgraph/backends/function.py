@@ -81,6 +81,11 @@ class FunctionKernel(KernelMod):
 
 def store(results: Any, outputs: Sequence[Array], spare: int = 0) -> None:
     """Copy results into the outputs, which they must match. Up to `spare` more are allowed, and ignored."""
+    if type(results) is np.ndarray and len(outputs) == 1:  # the usual case, which is most of a small kernel's time
+        [output] = outputs
+        if type(output) is np.ndarray and results.shape == output.shape and results.dtype == output.dtype:
+            output[...] = results
+            return
     if not isinstance(results, tuple | list):
         results = (results,)
     if not 0 <= len(results) - len(outputs) <= spare:

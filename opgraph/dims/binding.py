@@ -41,12 +41,17 @@ class Binding:
 
     def covers(self, formula: Size | Truth) -> bool:
         """Whether every symbol of the formula has a value."""
-        return not isinstance(formula, Expr | Condition) or all(name in self.values for name in formula.symbols)
+        return not isinstance(formula, Expr | Condition) or self.values.keys() >= formula.symbols
 
     def solve(self, equations: Iterable[tuple[Size, int]]) -> None:
         """Give values to the symbols that `formula == value` settles. The caller checks that the equations hold."""
-        pending = [(size, value) for size, value in equations if isinstance(size, Expr)]
-        pending.sort(key=lambda equation: equation[0].atom is None)
+        pending = []
+        for size, value in equations:
+            if isinstance(size, Expr):
+                if (atom := size.atom) and atom.kind == "symbol":
+                    self.values.setdefault(atom.key, value)
+                else:
+                    pending.append((size, value))
         while pending:
             unsolved = [equation for equation in pending if not self._solve_one(*equation)]
             if len(unsolved) == len(pending):
@@ -56,7 +61,7 @@ class Binding:
     def _solve_one(self, size: Expr, value: int) -> bool:
         if self.covers(size):
             return True
-        rest = size if size.atom and size.atom.kind == "symbol" else substitute(size, self.values)
+        rest = substitute(size, self.values)
         match lone_atoms(rest):
             case [(Atom(kind="symbol") as atom, k)] if isinstance(rest, Expr) and len(rest.terms) == 1:
                 self.values[atom.key] = max((value - rest.constant) // k, 0)

@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 
+import attrs
+
 from opgraph.backends.choice import Candidates, Settings, kernels_for
 from opgraph.backends.copying import Copy
 from opgraph.backends.device import Device, find_device
@@ -18,13 +20,15 @@ from opgraph.passes.schedule import Buffer, Step
 
 # A step that reads a feed gets its arrays anew in each run. This many such steps cost more than copying a small feed.
 _MANY_READERS = 4
+_MANY_NODES = 32  # from here on a graph is a model, which is worth compiling for even if its tensors are small
 
 
 class Placement:
     """The steps of a program in order, and the buffers of its feeds and results."""
 
     def __init__(self, program: Program, settings: Settings, compile: Callable[[Program], Runnable]) -> None:
-        self._settings, self._compile = settings, compile
+        launched = sum(not all(tensor.is_known for tensor in node.outputs) for node in program.nodes)
+        self._settings, self._compile = attrs.evolve(settings, among_many=launched >= _MANY_NODES), compile
         self.device, self._host = find_device(settings.device), find_device("cpu")
         self.steps: list[Step] = []
         self._homes: dict[Tensor, Buffer] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from opgraph import ops
 from opgraph.backends.array.common import along, array_kernel, check_indices
 from opgraph.backends.device import Array, ArrayModule, HostArray, Stream
@@ -46,5 +48,10 @@ def slice_(
 def gather(xp: ArrayModule, op: ops.Gather, x: Array, indices: Array, *, stream: Stream) -> Array:
     if not x.shape[op.axis]:
         raise KernelError(f"no index is in range: axis {op.axis} of x is empty")
+    if xp is np and x.size:
+        try:
+            return x.take(indices, op.axis)
+        except IndexError:  # NumPy checks the indices as it goes, and the check below words the error
+            pass
     check_indices(stream, indices, x.shape[op.axis])
     return xp.take(x, indices, axis=op.axis)

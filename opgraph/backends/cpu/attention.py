@@ -18,7 +18,7 @@ _NO_FLAGS = np.zeros(1, bool)
 _IN_ORDER, _KEYS_LAST = (0, 1, 2, 3), (0, 1, 3, 2)
 
 
-@attrs.frozen
+@attrs.define
 class _Heads:
     """A tensor seen as [batch, heads, rows, columns]."""
 
@@ -38,6 +38,7 @@ class _Heads:
 
 class _Attending(NativeKernel):
     smallest = 1 << 10
+    is_layer = True
 
     def attend(
         self,
@@ -56,21 +57,10 @@ class _Attending(NativeKernel):
         mask_strides = [stride * (size > 1) for size, stride in zip(mask_shape, strides_of(mask_shape))]
         if not (keys and depth and y.tensor.size) or q.strides[3] != 1 or y.strides[3] != 1 or mask_shape[3] != keys:
             raise Decline("it needs contiguous rows, and none empty, in q, the mask and the output")
-        steps = np.array([strides[:2] for strides in (q.strides, k.strides, v.strides, mask_strides, y.strides)]).T
-        share = heads // k.shape[1]
-        offsets = (
-            np.arange(batch)[:, None, None] * steps[0] + np.arange(heads)[:, None] // [1, share, share, 1, 1] * steps[1]
-        )
+        steps = [*q.strides[:2], *k.strides[:2], *v.strides[:2], *mask_strides[:2], *y.strides[:2]]
+        table = np.array([heads, heads // k.shape[1], *steps])
         bias, flags = (mask, None) if mask and mask.dtype == FLOAT32 else (None, mask)
-        operands = (
-            q.tensor,
-            k.tensor,
-            v.tensor,
-            bias or q.tensor,
-            flags or _NO_FLAGS,
-            y.tensor,
-            np.ascontiguousarray(offsets),
-        )
+        operands = (q.tensor, k.tensor, v.tensor, bias or q.tensor, flags or _NO_FLAGS, y.tensor, table)
         options = (bias is not None, flags is not None, horizon, guard, float(scale))
         cost = batch * heads * max(queries, 16) * keys * (depth + width) // 4
         if queries == 1 and k.strides[2] == v.strides[3] == 1:

@@ -101,6 +101,8 @@ class Product(NativeKernel):
 class WeightedProduct(Product):
     """For the inputs (x, w, bias, residual), where w and the bias are constants."""
 
+    is_layer = True
+
     def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
         raise NotImplementedError
 

@@ -23,6 +23,7 @@ class Softmax(NativeKernel):
 @numba_kernel("LayerNormalization", "RMSNormalization", dtypes=[(FLOAT32, FLOAT32)])
 class Normalization(NativeKernel):
     smallest = 1 << 9  # the array kernel makes many calls, and a model that decodes one token has one row
+    is_layer = True
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         x, scale, bias = (*inputs, None)[:3]

@@ -74,6 +74,23 @@ def _or_zeros(sums: Vec, factor: float) -> Vec:
 
 
 @inline
+def _offsets(heads: Ptr, number: int) -> tuple[int, int, int, int, int]:
+    """Where a head starts in q, k, v, the mask and y.
+
+    `heads` has their number in a batch item, how many share one of k and v, and each tensor's batch and head strides.
+    """
+    item, head = number // heads[0], number % heads[0]
+    shared = head // heads[1]
+    return (
+        item * heads[2] + head * heads[3],
+        item * heads[4] + shared * heads[5],
+        item * heads[6] + shared * heads[7],
+        item * heads[8] + head * heads[9],
+        item * heads[10] + head * heads[11],
+    )
+
+
+@inline
 def _fetch(rows: Ptr, first: int, end: int, pitch: int, length: int) -> None:
     for row in range(first, end):
         for i in range(0, length, _LINE):
@@ -113,7 +130,7 @@ def attend(
     scratch: Ptr,
     size: int,
 ) -> int:
-    """A unit is a block of one head's queries. `heads` has each head's offset in q, k, v, the mask and y."""
+    """A unit is a block of one head's queries."""
     sums, factors = local_floats(TILE), local_floats(TILE_ROWS)
     blocks, pitch, key_panel, value_panel = -(-queries // block), score_starts[1], (depth + 1) * WIDE, (keys + 1) * WIDE
     scores = scratch + worker * size
@@ -121,7 +138,7 @@ def attend(
     early, late = _split(scale)
     packed_values = packed_keys + -(-keys // WIDE) * key_panel
     for unit in range(start, stop):
-        head, row = heads + 5 * (unit // blocks), unit % blocks * block
+        head, row = _offsets(heads, unit // blocks), unit % blocks * block
         if unit == start or row == 0:
             for key in range(0, keys, WIDE):
                 source, panel = k + (head[1] + key * k_key_stride), packed_keys + key // WIDE * key_panel
@@ -130,11 +147,10 @@ def attend(
             for column in range(0, width, WIDE):
                 source, panel = v + (head[2] + column * v_column_stride), packed_values + column // WIDE * value_panel
                 pack_panel(panel, source, keys, width - column, v_key_stride, v_column_stride)
-        last = min(row + block, queries)
+        last, coming = min(row + block, queries), _offsets(heads, (unit + 1) // blocks)
         while row < last:
             height = tile_rows(last - row)
             if unit + 1 < stop:  # a head's rows lie far apart, so the processor does not fetch the next one's by itself
-                coming = heads + 5 * ((unit + 1) // blocks)
                 first, end = row * keys // queries, (row + height) * keys // queries
                 _fetch(q + coming[0], row, row + height, query_starts[1], depth)
                 _fetch(k + coming[1], first, end, k_key_stride, depth if k_depth_stride == 1 else 0)
@@ -189,7 +205,7 @@ def attend_once(
     """For a single query, as in decoding, packing would cost more than the products. A unit is a head."""
     scores, (early, late) = scratch + worker * size, _split(scale)
     for unit in range(start, stop):
-        head = heads + 5 * unit
+        head = _offsets(heads, unit)
         for key in range(keys):
             row, products = k + (head[1] + key * k_pitch), splat_wide(float32(0))
             for i in range(0, depth, WIDE):

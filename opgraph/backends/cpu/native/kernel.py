@@ -7,7 +7,9 @@ import contextlib
 import copy
 import ctypes
 import functools
+import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, TypeVar, cast
@@ -54,7 +56,7 @@ class Static:
     value: int
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Task:
     """`loop(start, stop, worker, *arguments)`, for ranges that cover `units` independent pieces of work.
 
@@ -70,7 +72,10 @@ class Task:
 
 
 class NativeKernel(KernelMod):
-    smallest: ClassVar[int] = SMALL_TENSOR
+    """A kernel made of compiled loops. It declines if all its tensors have fewer elements than `smallest`."""
+
+    smallest = SMALL_TENSOR
+    is_layer: ClassVar[bool] = False  # in a graph of many nodes it takes any size, since its array kernel is many calls
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[Task]:
         """From the operator and the types alone, and never from `data`: alike nodes share the answer."""
@@ -95,14 +100,17 @@ class NativeKernel(KernelMod):
         return None
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        if self.forced or (self.is_layer and self.among_many):
+            self.smallest = 0
         dtypes = [x and x.dtype for x in (*inputs, *outputs)]
-        self._kind = _token(cast(Any, type(self)), self.op.identity, self.threads, self.forced, *dtypes)
+        self._kind = _token(cast(Any, type(self)), self.op.identity, self.threads, self.forced, self.smallest, *dtypes)
 
     def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         """Lay out tasks for sample sizes, which compiles their loops."""
         run_tasks(0, 0, self.workers)  # the pool has compiled code too
         trial, operands = copy.copy(self), (*inputs, *outputs)
-        trial.forced |= any(x and symbols_of(*x.shape or ()) for x in operands)  # small samples stand for larger ones
+        if any(x and symbols_of(*x.shape or ()) for x in operands):
+            trial.forced, trial.smallest = True, 0  # small samples stand for larger ones
         for sample in sample_operands(operands):
             # Requirements are not known here, so a sample may be no valid problem.
             with contextlib.suppress(Decline, ArithmeticError, LookupError, ValueError, OpGraphError):
@@ -137,18 +145,20 @@ class NativeKernel(KernelMod):
         return NativeCall(words, layout.faults, layout.threads, (arrays, layout))
 
     def _lay_out(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> _Layout:
-        if not self.forced and max(x.size for x in (*inputs, *outputs) if x and x.shape is not None) < self.smallest:
+        if self.smallest and max([math.prod(x.shape or ()) for x in (*inputs, *outputs) if x]) < self.smallest:
             raise Decline("the tensors are too small to be worth compiling for")
         if any(x and x.dtype is FLOAT16 for x in inputs) and not host().converts_float16:
             raise Decline("this processor cannot convert float16")
         # Tasks name their operands by identity, and equal ones come as one object.
-        inputs, outputs = ([x and TensorInfo(x.dtype, x.shape, x.data) for x in infos] for infos in (inputs, outputs))
+        inputs = [x and TensorInfo(x.dtype, x.shape, x.data) for x in inputs]
+        outputs = [TensorInfo(y.dtype, y.shape) for y in outputs]
         self._scratch: list[TensorInfo] = []
-        tasks = [task for task in self.plan(inputs, outputs) if task.units]
-        layout = _Layout([TensorType(x.dtype, x.shape) for x in self._scratch])
-        places = {id(x): place for place, x in enumerate((*inputs, *self._scratch, *outputs, PACKED))}
+        tasks, workers = self.plan(inputs, outputs), self.workers
+        layout = _Layout([TensorType(x.dtype, x.shape) for x in self._scratch], [], [], array.array("q"), [])
+        operands = [*inputs, *self._scratch, *outputs, PACKED]
         for task in tasks:
-            layout.add(task, places, self.workers)
+            if task.units:
+                layout.add(task, operands, workers)
         # A task that can fail stays by itself, so that its node gets the blame.
         layout.join = None if any(layout.faults) or type(self).bind is not NativeKernel.bind else _join
         return layout
@@ -159,23 +169,37 @@ class _Layout:
     """A kernel's tasks as words, for any node with the same operator and types: layers repeat."""
 
     workspace: Sequence[TensorType]
-    faults: list[str] = attrs.Factory(list)  # one for each task
-    tables: list[HostArray] = attrs.Factory(list)  # kept alive, since the words point into them
-    words: array.array[int] = attrs.Factory(lambda: array.array("q"))
-    holes: list[tuple[int, int]] = attrs.Factory(list)  # (word, place): addresses that only a launch knows
+    faults: list[str]  # one for each task
+    tables: list[HostArray]  # kept alive, since the words point into them
+    words: array.array[int]
+    holes: list[tuple[int, int]]  # (word, operand): addresses that only a launch knows
     threads: int = 1
     join: Join | None = None
 
-    def add(self, task: Task, places: dict[int, int], workers: int) -> None:
-        kinds, values = zip(*map(_describe, task.arguments))
-        first = len(self.words) + HEADER
-        self.holes += [(first + i, places[id(x)]) for i, x in enumerate(task.arguments) if type(x) is TensorInfo]
+    def add(self, task: Task, operands: Sequence[TensorInfo], workers: int) -> None:
+        """Append a task's words. Each argument is one word, and its kind is part of what the loop is compiled for."""
+        kinds, values, first = list[str | int](), list[int](), len(self.words) + HEADER
+        for argument in task.arguments:
+            kind: str | int
+            if isinstance(argument, int):
+                kind, value = "int", argument
+            elif type(argument) is TensorInfo:
+                kind, value = _name(argument.dtype), 0
+                self.holes.append((first + len(values), operands.index(argument)))
+            elif type(argument) is np.ndarray:
+                kind, value = _name(argument.dtype), _word_at(id(argument) + _DATA_FIELD).value
+                self.tables.append(argument)
+            elif type(argument) is Static:
+                kind = value = int(argument.value)
+            else:
+                kind, value = "float", struct.unpack("q", struct.pack("d", argument))[0]
+            kinds.append(kind)
+            values.append(value)
         most = min(task.units, task.cost // _CHUNK_COST, workers * _CHUNKS_PER_THREAD)
         chunks = max(most - most % workers if most > workers else most, 1)
         self.threads = workers if chunks > 1 else self.threads
-        address = address_of(f"{_LOOPS}.{task.loop}", kinds, task.source)
+        address = address_of(f"{_LOOPS}.{task.loop}", tuple(kinds), task.source)
         self.words.extend([address, task.units, chunks, HEADER + len(values), *values])
-        self.tables += [x for x in task.arguments if type(x) is np.ndarray]
         self.faults.append(task.fault)
 
 
@@ -217,20 +241,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def strides_of(shape: Sequence[int]) -> list[int]:
     """In elements."""
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def _describe(argument: Any) -> tuple[str | int, int]:
-    """An argument's kind, and its word."""
-    if isinstance(argument, int):
-        return "int", argument
-    if isinstance(argument, TensorInfo):
-        return _name(argument.dtype), 0
-    if isinstance(argument, np.ndarray):
-        return _name(argument.dtype), _word_at(id(argument) + _DATA_FIELD).value
-    if isinstance(argument, Static):
-        return int(argument.value), int(argument.value)
-    return "float", struct.unpack("q", struct.pack("d", argument))[0]
+    return [*itertools.accumulate(shape[:0:-1], operator.mul, initial=1)][::-1] if shape else []
 
 
 @functools.cache
