@@ -106,6 +106,7 @@ def test_a_false_or_malformed_case_fails(op, inputs, outputs, more, message):
 
 
 def test_true_cases_pass():
+    run("Size", ["float32[N, 0] = []"], ["int64[] = 0"])
     run("Relu", ["float32[2] = [-Inf, NaN]"], ["float32[2] = [0, nan]"])
     run("Sigmoid", ["float32[N]"], ["float32[N] in 0.1..0.9"])
 

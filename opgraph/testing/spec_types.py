@@ -27,8 +27,9 @@ def build(case: Case, feed_values: bool = False) -> Graph:
     for index, spec in specs.items():
         if spec.values is None or feed_values:
             inputs[index] = g.input(f"input{index}", spec.dtype, spec.shape)
-    mentioned = {name for spec in specs.values() for name in spec.symbols}
-    for name in sorted(mentioned - g.draft.knowledge.symbols):
+    # Both graphs of a case get these inputs, so that the same feeds serve both.
+    declared = {name for i, spec in specs.items() if spec.values is None for name in g[f"input{i}"].type.symbols}
+    for name in sorted({name for spec in specs.values() for name in spec.symbols} - declared):
         g.input(f"size {name}", "bool", (name,))
     for condition in case.given:
         g.require(condition)
