@@ -1,0 +1,95 @@
+"""Products and attention, whose elementwise steps and softmax run as CUDA kernels around cuBLAS's products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opgraph import ops
+from opgraph.backends.array import tuned as plain
+from opgraph.backends.array.common import widened
+from opgraph.backends.device import Array, Stream
+from opgraph.backends.expressions import form_of
+from opgraph.backends.gpu.kernels.base import cuda_kernel
+from opgraph.backends.gpu.kernels.fused import Chain
+from opgraph.backends.gpu.kernels.normalize import Softmax
+from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
+from opgraph.backends.registration import TUNED, register_kernel
+from opgraph.dtypes import FLOAT32, accumulator
+from opgraph.infer import Primitive
+from opgraph.ir import Node
+from opgraph.ops import tuned
+from opgraph.ops.fused import Fused, Link
+
+_SOFTMAX = ops.Softmax()
+
+
+def _part(whole: KernelMod, kind: type[KernelMod], op: Primitive) -> KernelMod:
+    """A kernel for one step of another's work."""
+    kernel = kind()
+    kernel.op, kernel.device, kernel.forced = op, whole.device, whole.forced
+    return kernel
+
+
+class _Finished(plain.Product):
+    """Runs the whole epilogue as one chain, in place."""
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        super().init(inputs, outputs)
+        op, addends = self.op, sum(x is not None for x in inputs[2:])
+        links = [Link("", ops.Add(), (addends + index if index else 0, index + 1), "Add") for index in range(addends)]
+        total = (2 * addends,)  # the number of the last sum, or of the product if there is none
+        if op.activation == "clip":
+            links.append(Link("", op, total, "clip"))
+        elif op.activation != "none":
+            gate = tuned.GATED[op.activation, op.spelled_out]
+            links.append(Link("", gate, total, form_of(Node("", gate, (), ()), lambda _: None) or ""))
+        if not links:
+            raise Decline("there is no epilogue")
+        self._epilogue = Fused(arity=1 + addends, links=tuple(links))
+
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        _part(self, Chain, self._epilogue).warm_up(outputs, outputs)
+
+    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._chain = _part(self, Chain, self._epilogue)
+        self._chain.resize([*outputs, *filter(None, inputs[2:])], outputs)
+        super().resize(inputs, outputs)
+        if self.shape != outputs[0].shape:
+            raise Decline("the residual broadcasts the product")
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        self.multiply(stream.xp, inputs[0], inputs[1], outputs[0])
+        self._chain.launch([*outputs, *(x for x in inputs[2:] if x is not None)], (), outputs, stream)
+
+
+@register_kernel("_Linear", device="gpu", dtypes=[FLOAT32], priority=TUNED, name="cuda")
+class Linear(_Finished, plain.Linear):
+    pass
+
+
+@register_kernel("_Conv", device="gpu", dtypes=[FLOAT32], priority=TUNED, name="cuda")
+class Conv(_Finished, plain.ChannelsLastConv):
+    pass
+
+
+@cuda_kernel("_Attention")
+class Attention(KernelMod):
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        scores = [TensorInfo(accumulator(outputs[0].dtype))]
+        _part(self, Softmax, _SOFTMAX).warm_up(scores, scores)
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        xp, (*qkv, mask) = stream.xp, (None if x is None else widened(x) for x in inputs)
+
+        def softmax(scores: Array) -> Array:
+            kernel, infos = _part(self, Softmax, _SOFTMAX), [TensorInfo(scores.dtype, scores.shape)]
+            weights = xp.empty(scores.shape, scores.dtype)
+            kernel.resize(infos, infos)
+            kernel.launch([xp.ascontiguousarray(scores)], (), [weights], stream)
+            return weights
+
+        xp.copyto(outputs[0], plain.attend(xp, self.op, qkv, mask, softmax), casting="unsafe")
