@@ -29,7 +29,7 @@ from opgraph.testing.spec_types import build, build_both, check_runnable, check_
 from opgraph.testing.spec_values import nesting_fits
 
 _RUNS = 8  # sets of sizes that run, for each case
-_TRIES = 2000
+_TRIES = 200
 
 
 def run_case(case: Case, devices: Sequence[str] | None = None) -> dict[Kernel, str]:
@@ -167,9 +167,12 @@ def _bindings(g: Graph, repeats: int) -> Iterator[Binding]:
     for attempt in range(_TRIES if space.names else max(repeats, 1)):
         reach = 3 + attempt // 3
         extra = [attempt if attempt < 2 else rng.randint(0, min(reach, rng.choice([8, 8, 80]))) for _ in space.names]
-        binding = space.above_lows(dict(zip(space.names, extra)))
-        if not space.broken(binding) and (repeats or tuple(extra) not in seen):
-            seen.add(tuple(extra))
+        drawn = space.above_lows(dict(zip(space.names, extra)))
+        if (binding := space.nearest(drawn)) is None:
+            return
+        sizes = tuple(binding.values.values())
+        if (binding is drawn or space.is_affordable(binding)) and (repeats or sizes not in seen):
+            seen.add(sizes)
             yield binding
             if repeats and attempt >= repeats:
                 return
