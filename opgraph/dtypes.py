@@ -33,11 +33,9 @@ ALL = (*NUMBERS, BOOL)
 
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 # What other libraries call the dtypes. These are only suggested, since "float" is 32 bits in some and 64 in others.
-_ALIASES = {
-    **{"float": "float32", "single": "float32", "double": "float64", "half": "float16", "bf16": "bfloat16"},
-    **{"int": "int64", "long": "int64"},
-    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
-}
+_ALIASES = {"float": "float32", "single": "float32", "double": "float64", "half": "float16", "bf16": "bfloat16"}
+_ALIASES |= {"int": "int64", "long": "int64"}
+_ALIASES |= {f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)}
 _CANONICAL = {dtype: dtype for dtype in (*ALL, UNKNOWN)}
 _GROUPS = {"floats": FLOATS, "integers": INTEGERS, "signed integers": SIGNED}
 
@@ -57,8 +55,9 @@ def as_dtype(like: object) -> DType:
     elif isinstance(like, np.dtype | type):
         found = _CANONICAL.get(like if isinstance(like, np.dtype) else np.dtype(like))
     if found is None:
-        hint = suggest(_ALIASES.get(str(like).lower(), like), _BY_NAME) or f"; the dtypes are {', '.join(_BY_NAME)}"
-        raise GraphError(f"{str(like)!r} is not a supported dtype{hint}")
+        meant = _ALIASES.get(str(like).lower())
+        hint = f"; did you mean {meant!r}?" if meant else suggest(like, _BY_NAME)
+        raise GraphError(f"{str(like)!r} is not a supported dtype{hint or '; the dtypes are ' + ', '.join(_BY_NAME)}")
     return found
 
 

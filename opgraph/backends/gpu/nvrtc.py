@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -127,8 +128,8 @@ def _compile(nvrtc: Any, program: Program, options: Sequence[str], folder: Path)
         (folder / "kernels.cubin").write_bytes(nvrtc.getCUBIN(handle))
         (folder / "log.txt").write_text(nvrtc.getProgramLog(handle), encoding="utf-8")
     except nvrtc.NVRTCError as error:
-        log = nvrtc.getProgramLog(handle).strip() or error
-        raise LaunchError(f"NVRTC cannot compile {program.instances[0]}:\n{log}") from None
+        log = nvrtc.getProgramLog(handle).strip() or str(error)
+        raise LaunchError(f"NVRTC cannot compile {program.instances[0]}:\n{textwrap.indent(log, '  ')}") from None
     finally:
         nvrtc.destroyProgram(handle)
 

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 from opgraph.backends.cache import cached_build
@@ -96,7 +97,7 @@ def _gxx(what: str, folder: Path, *arguments: str | Path) -> None:
     if done.returncode and re.search("No space left|Disk quota|File size limit", done.stderr):
         raise OSError(done.stderr.strip())  # so that the cache tries another folder
     if done.returncode:
-        raise LaunchError(f"g++ cannot compile {what}:\n{done.stderr.strip()}")
+        raise LaunchError(f"g++ cannot compile {what}:\n{textwrap.indent(done.stderr.strip(), '  ')}")
 
 
 def _find_gxx() -> str:
