@@ -166,3 +166,11 @@ def many_elements(g, rounds):
     for index in range(rounds // 4):
         y = g.apply("Max", g.apply("Div", g.apply("Sub", y, b), index + 2), g.apply("Mod", y, 7))
     return y
+
+
+@builder
+def nested_broadcasts(g, rounds):
+    y, other = vectors(g, 2)
+    for _ in range(rounds):
+        y = g.apply("Pad", g.apply("Add", y, other), [0, 1])
+    return y

@@ -11,6 +11,7 @@ from long_graphs import BUILDERS
 import opgraph as og
 from opgraph import dims, ops
 from opgraph.dims import Binding, Facts, limits, parse_size, symbol
+from opgraph.dims.printer import format_size
 from opgraph.errors import TooLongError
 
 CAPPED = """
@@ -132,6 +133,17 @@ def test_a_static_size_past_int64_is_refused():
     assert ops.Size()(x).tensor.data is None
     with pytest.raises(og.InferenceError, match="int64 cannot hold"):
         ops.Flatten(axis=0)(x)
+
+
+def test_an_empty_tensor_may_have_a_huge_size():
+    g = og.Graph()
+    assert ops.Expand()(g.constant(np.zeros(0, "float32")), [2**62, 0]).shape == (2**62, 0)
+
+
+def test_nested_broadcasts_stay_short_when_spelled_out():
+    g = og.Graph()
+    BUILDERS["nested_broadcasts"](g, 16)
+    assert max(len(format_size(size, arithmetic=True)) for node in g.nodes for size in node.outputs[0].shape) < 4000
 
 
 def test_arithmetic_past_the_limits_is_refused():

@@ -34,6 +34,8 @@ class Atom(Interned):
     def _fill(self, kind: Kind, name: str, args: tuple[Size, ...]) -> None:
         self.kind, self.args = kind, args
         self.weight: int = 1 + sum(map(weight_of, args))
+        if kind == "broadcast":  # in plain arithmetic it names each argument twice, which nesting would compound
+            self.weight += sum(arg.weight for arg in args if isinstance(arg, Expr) and arg.depth)
         self.depth: int = 1 + max((arg.depth for arg in args if isinstance(arg, Expr)), default=-1)
         check_length(self.weight, self.depth)
         self.key: str = name or f"~{kind}({','.join(map(key_of, args))})"  # a symbol's name; sorts symbols first
@@ -190,7 +192,9 @@ def weight_of(size: Size) -> int:
 
 def is_too_long(formula: Size | Truth) -> bool:
     """Whether a size or a condition is past the limits for one that a tensor keeps."""
-    return not isinstance(formula, int) and (formula.weight > limits.MAX_WEIGHT or formula.depth > limits.MAX_DEPTH)
+    if not isinstance(formula, Interned):
+        return False
+    return formula.weight > limits.MAX_WEIGHT or formula.depth > limits.MAX_DEPTH
 
 
 def check_length(weight: int, depth: int = 0) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from opgraph.builder.draft import Draft
-from opgraph.builder.losses import final_type, find_losses
+from opgraph.builder.lost_sizes import final_type, find_losses
 from opgraph.drawing.boxes import Box, Line, Voice, name_line, wrapped
 from opgraph.drawing.selection import Selection
 from opgraph.ir import Node, Requirement, Tensor

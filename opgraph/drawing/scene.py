@@ -10,7 +10,7 @@ import attrs
 from opgraph import dtypes
 from opgraph.builder import Graph
 from opgraph.builder.draft import Draft
-from opgraph.builder.losses import final_type
+from opgraph.builder.lost_sizes import final_type
 from opgraph.drawing.boxes import Box, Kind, Line, Link, name_line, wrapped
 from opgraph.drawing.remarks import Remark, find_remarks, notes_box
 from opgraph.drawing.selection import Selection

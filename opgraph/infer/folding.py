@@ -37,6 +37,8 @@ def small_shape(type: TensorType) -> tuple[int, ...] | None:
     if not type.is_static or type.dtype is dtypes.UNKNOWN:
         return None
     shape = type.static_shape
+    if 0 in shape:  # NumPy refuses even an empty array whose other sizes are huge
+        return shape if math.prod(filter(None, shape)) < 2**48 else None
     return shape if math.prod(shape) <= MAX_ELEMENTS else None
 
 

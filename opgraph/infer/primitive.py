@@ -80,8 +80,9 @@ class Primitive:
             raise InferenceError(f"{self.op_name} takes attributes by keyword, then inputs: {self.op_name}(...)(x)")
         for name, value in attributes.items():
             if name not in converters:
-                hint = suggest(name, converters) or f"; it has {', '.join(converters) or 'none'}"
-                if hasattr(self, "signature") and name in self.signature.names:
+                inputs = self.signature.names if hasattr(self, "signature") else []
+                hint = suggest(name, [*converters, *inputs]) or f"; it has {', '.join(converters) or 'none'}"
+                if name in inputs:
                     hint = f"; that is an input, as in {self.op_name}(...)(..., {name}=...)"
                 raise InferenceError(f"{self.op_name} has no attribute {name!r}{hint}")
             try:
