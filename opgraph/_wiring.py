@@ -5,7 +5,6 @@ import pkgutil
 from opgraph import ops  # noqa: F401
 from opgraph.autodiff import grad
 from opgraph.backends import array, cpu  # noqa: F401
-from opgraph.backends.device import DEVICES
 from opgraph.backends.evaluate import evaluate
 from opgraph.backends.gpu import kernels  # noqa: F401
 from opgraph.builder import picture
@@ -20,4 +19,3 @@ hooks.expand = build_expansion
 hooks.grad = grad
 hooks.reduce = lambda op: pkgutil.resolve_name("opgraph.pickling:reduce_op")(op)  # few programs need it
 picture.render = render
-DEVICES["gpu-emulated"] = "opgraph.testing.emulator:EmulatedDevice"

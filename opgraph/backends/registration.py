@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from opgraph import registry
+from opgraph.backends.device import device_kinds
 from opgraph.backends.function import function_factory
 from opgraph.backends.kernel import KernelMod
 from opgraph.dtypes import DTypeLike, as_dtype
 from opgraph.errors import RegistryError, suggest
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
-_KINDS = ("cpu", "gpu")
 
 TUNED = 10  # the priority of the built-in Numba and CUDA kernels
 
@@ -37,8 +37,9 @@ def register_kernel(
         raise RegistryError(f"a kernel's priority must be an int, not {priority!r}")
     records = [registry.lookup(op_name) for op_name in _several(op)]
     for kind in _several(device):
-        if kind not in _KINDS:
-            raise RegistryError(f"a kernel's device is 'cpu' or 'gpu', not {kind!r}{suggest(kind, _KINDS)}")
+        if kind not in (kinds := device_kinds()):
+            listed = " or ".join(map(repr, kinds))
+            raise RegistryError(f"a kernel's device is {listed}, not {kind!r}{suggest(kind, kinds)}")
     signatures: registry.Signatures = None
     if dtypes is not None:
         signatures = tuple(tuple(map(as_dtype, _several(entry))) for entry in _several(dtypes))

@@ -15,7 +15,7 @@ from opgraph.backends.cpu.recycling import Recycler
 from opgraph.backends.device import Array, Device, HostArray, Stream
 from opgraph.backends.gpu.feeds import home_of
 from opgraph.dtypes import DType
-from opgraph.errors import FeedError, KernelError
+from opgraph.errors import FeedError
 
 _LARGE = 1 << 16  # bytes; from here on, alignment and page faults cost more than the bookkeeping
 
@@ -26,11 +26,7 @@ _quiet.run(np.seterr, all="ignore")
 
 
 class CpuStream(Stream):
-    """Kernels on the host have finished when they return, so there is nothing to order."""
-
-    def fail_if(self, wrong: Array, message: str, values: Array | None = None) -> None:
-        if wrong.any():
-            raise KernelError(message if values is None else f"{message}; got {values[wrong].flat[0]}")
+    """Runs kernels with NumPy's floating-point warnings off."""
 
     def run(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> list[Array]:
         token = _ERROR_STATE.set(_IGNORE_ALL)  # overflow and NaN are ordinary IEEE results
