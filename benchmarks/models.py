@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 import zoo
 from onnx import helper, numpy_helper
@@ -25,6 +26,8 @@ import opgraph as og
 from opgraph.backends.cpu.native import library
 
 TOLERANCE = 1e-4
+ENGINES = ("opgraph", "onnxruntime", "PyTorch")
+TINY_LLAMA = Path(__file__).parents[1] / "tests" / "data" / "models" / "llama_past_ts18.onnx"
 PROMPT, DECODED = 64, 40  # more tokens than an executable keeps plans for, so that each call meets a new shape
 
 module = functools.lru_cache(maxsize=1)(zoo.module)
@@ -46,21 +49,22 @@ def engines(model, eager, threads):
     }
 
 
-def speed(contenders, target, per=1, rounds=7):
+def speed(contenders, per=1, rounds=7):
     expected = contenders["onnxruntime"]()
-    for name in ("opgraph", "PyTorch"):
+    for name in contenders.keys() - {"onnxruntime"}:
         for result, wanted in zip(contenders[name](), expected, strict=True):
             assert result.shape == wanted.shape, f"{name} gave the shape {result.shape}, not {wanted.shape}"
             error = np.linalg.norm((result - wanted).astype("float64")) / np.linalg.norm(wanted.astype("float64"))
             assert error <= TOLERANCE, f"{name} differs from onnxruntime by {error:.1e}"
     seconds = race(contenders, rounds, seconds=0.3)
     ratio = seconds["onnxruntime"] / seconds["opgraph"]
-    return *(f"{s / per * 1e3:.2f} ms" for s in seconds.values()), f"{ratio:.2f}x", f"{target}x", ratio >= target
+    times = [f"{seconds[name] / per * 1e3:.2f} ms" if name in seconds else "" for name in ENGINES]
+    return *times, f"{ratio:.2f}x"
 
 
-def forward(name, feeds, target, threads):
+def forward(name, feeds, threads):
     runs = engines(zoo.onnx_file(name), module(name), threads)
-    return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()}, target)
+    return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()})
 
 
 def decoding(threads):
@@ -74,7 +78,28 @@ def decoding(threads):
         return [logits, *cache]
 
     runs = engines(zoo.onnx_file("gpt2"), module("gpt2"), threads)
-    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, 0.9, DECODED, rounds=5)
+    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, DECODED, rounds=5)
+
+
+def tiny_decoding(threads):
+    """A model so small that planning for each token's new shapes is most of the work."""
+    model, rng, tokens = onnx.load(TINY_LLAMA), np.random.default_rng(0), 200
+    executable, session = og.compile(og.load(model), threads=threads), onnxruntime_session(model, threads)
+    names = [value.name for value in model.graph.input]
+    prompt = [rng.standard_normal((1, 2, 8, 8), "float32") for _ in names[2:]]
+    masks = [np.ones((1, 9 + token), "int64") for token in range(tokens)]
+
+    def decode(run):
+        cache, ids = prompt, np.array([[7]])
+        for mask in masks:
+            logits, *cache = run(dict(zip(names, [ids, mask, *cache])))
+        return [logits, *cache]
+
+    runs = {
+        "opgraph": lambda feeds: executable.run(feeds).values(),
+        "onnxruntime": functools.partial(session.run, None),
+    }
+    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, tokens)
 
 
 def chain(threads):
@@ -84,7 +109,7 @@ def chain(threads):
     nodes = [helper.make_node(op, inputs, [output]) for op, *inputs, output in map(str.split, steps)]
     model = onnx_model(nodes, feeds, ["z"], [numpy_helper.from_array(np.array(0.5, "float32"), "half")])
     runs = engines(model, lambda x, y: [(((x * y + 0.5).relu() - x).tanh() * y).abs() + x], threads)
-    return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()}, 2)
+    return speed({engine: functools.partial(run, feeds) for engine, run in runs.items()})
 
 
 def new_length(start, lengths, threads):
@@ -100,8 +125,7 @@ def new_length(start, lengths, threads):
         if engine == "opgraph":
             compiles = len(library._addresses) - loops
     medians = [statistics.median(seconds) * 1e3 for seconds in extras.values()]
-    met = not compiles and medians[0] <= 3
-    return *(f"{ms:+.2f} ms" for ms in medians), f"{compiles} compiles", "+3 ms, no compile", met
+    return *(f"{ms:+.2f} ms" for ms in medians), f"{compiles} compiles"
 
 
 def elapsed(run, feeds):
@@ -130,29 +154,30 @@ def warm_processes(name, feeds, threads, rounds):
 
 def warm_start(threads):
     ours, theirs = warm_processes("minilm", zoo.token_feeds(1, 128), threads, rounds=3)[0]
-    return f"{ours:.2f} s", f"{theirs:.2f} s", "", f"{ours / theirs:.1f}x as long", "6x as long", ours <= 6 * theirs
+    return f"{ours:.2f} s", f"{theirs:.2f} s", "", f"{ours / theirs:.1f}x as long"
 
 
 def cold_start(threads):
     seconds, _ = process("opgraph", "minilm", zoo.token_feeds(1, 128), threads, cold=True)
-    return f"{seconds:.1f} s", "", "", "", "20 s", seconds <= 20
+    return f"{seconds:.1f} s", "", "", ""
 
 
 def memory(name, feeds, threads):
     ours, theirs = warm_processes(name, feeds, threads, rounds=1)[1]
-    return f"{ours:.0f} MB", f"{theirs:.0f} MB", "", f"{ours - theirs:+.0f} MB", "+200 MB", ours <= theirs + 200
+    return f"{ours:.0f} MB", f"{theirs:.0f} MB", "", f"{ours - theirs:+.0f} MB"
 
 
 ROWS = {
     **{
-        f"MiniLM {batch}x{length}": functools.partial(forward, "minilm", zoo.token_feeds(batch, length), 1.1)
+        f"MiniLM {batch}x{length}": functools.partial(forward, "minilm", zoo.token_feeds(batch, length))
         for batch, length in [(1, 16), (1, 128), (8, 128)]
     },
     "MiniLM at a new length, after a longer one": functools.partial(new_length, 128, range(17, 60, 3)),
     "MiniLM at a new length, the longest so far": functools.partial(new_length, 16, range(24, 144, 8)),
-    "ResNet-50": functools.partial(forward, "resnet50", zoo.image_feeds(), 1.0),
-    "MobileNetV2": functools.partial(forward, "mobilenetv2", zoo.image_feeds(), 0.9),
+    "ResNet-50": functools.partial(forward, "resnet50", zoo.image_feeds()),
+    "MobileNetV2": functools.partial(forward, "mobilenetv2", zoo.image_feeds()),
     "GPT-2, a token with a growing cache": decoding,
+    "A tiny Llama, a token at a length not seen before": tiny_decoding,
     "Chain of 8 ops on 16M elements": chain,
     "MiniLM, start to first result, warm cache": warm_start,
     "MiniLM, start to first result, empty cache": cold_start,
@@ -170,12 +195,11 @@ def main():
     if not titles:
         parser.error(f"no row matches; the rows are: {'; '.join(ROWS)}")
     print(f"{processor()}\n")
-    print("| Work | Threads | opgraph | onnxruntime | PyTorch | Against onnxruntime | Target | Met |")
-    print("| --- |" + " ---: |" * 6 + " --- |")
+    print("| Work | Threads | opgraph | onnxruntime | PyTorch | Against onnxruntime |")
+    print("| --- |" + " ---: |" * 5)
     for title in titles:
         for threads in arguments.threads:
-            *cells, met = ROWS[title](threads)
-            print(f"| {title} | {threads} | {' | '.join(cells)} | {'yes' if met else 'no'} |", flush=True)
+            print(f"| {title} | {threads} | {' | '.join(ROWS[title](threads))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """What opgraph costs beside the kernels: a node, a run, building a graph, and new shapes."""
 
 import gc
+import itertools
+import os
 import resource
 import statistics
+import tempfile
 import time
 import timeit
 
@@ -63,11 +66,34 @@ def peak_megabytes_over_shapes():
     return peaks
 
 
+def sizes_behind_data(length=400):
+    """The seconds of a run at a new size and at a repeated one, with `length` small nodes behind a NonZero."""
+    g = og.Graph()
+    y = ops.Cast(to="float32")(ops.NonZero()(g.input("x", "bool[N]")))
+    for _ in range(length // 2):
+        y = ops.Transpose()(ops.Softmax()(y))
+    g.output(y=y)
+    with tempfile.TemporaryDirectory() as folder:
+        og.save(g, path := os.path.join(folder, "model.onnx"))
+        session = onnxruntime_session(path, threads=1)
+    exe, samples = og.compile(g, threads=1), {}
+    runs = {"opgraph": lambda feeds: exe.run(feeds)["y"], "onnxruntime": lambda feeds: session.run(None, feeds)[0]}
+    for count in range(2, 64):
+        feeds, results = {"x": np.arange(64) < count}, []
+        for (name, run), size in itertools.product(runs.items(), ("new", "repeated")):
+            start = time.perf_counter()
+            results.append(run(feeds))
+            samples.setdefault(f"{name} {size}", []).append(time.perf_counter() - start)
+        np.testing.assert_allclose(results[0], results[-1], 1e-5)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
 def main():
     print(processor())
     print("Peak memory after 1,000 and 10,000 shapes: {:.1f} MB, {:.1f} MB".format(*peak_megabytes_over_shapes()))
     show("A node, in a chain of 1,000", race_chain(1000), per=1000)
     show("A run of one node", race_chain(1))
+    show("400 nodes behind a size that depends on data", sizes_behind_data())
     x, w = FEEDS.values()
     add, search, matrix = ops.Add(), ops.ArgMaxWithValue(axis=1), np.eye(3)
     calls = {"add(x, w)": lambda: add(x, w), "ops.Relu()(x)": lambda: ops.Relu()(x), "argmax": lambda: search(matrix)}
