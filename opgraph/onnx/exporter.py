@@ -133,7 +133,12 @@ class _Writer:
         """Return whether an input or output must go in an optional, the one place where ONNX takes an unknown rank."""
         if tensor.type.shape is not None or onnx.TypeProto.FromString(declared).tensor_type.HasField("shape"):
             return False
-        return can_be_optional(tensor.type.dtype, self._export.opset)
+        export, dtype = self._export, tensor.type.dtype
+        if can_be_optional(dtype, export.opset):
+            return True
+        if export.fallback != "inline" and can_be_optional(dtype, NEWEST_OPSET):
+            raise OpsetLacks(f"{tensor} cannot be saved at opset {export.opset}: it has no optional of that dtype")
+        return False
 
     @functools.cached_property
     def _pinned(self) -> list[Tensor]:

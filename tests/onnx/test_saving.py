@@ -293,6 +293,19 @@ class TestFiles:
         assert results["x"].tolist() == [[2, -2], [4, -4], [4, -4]]
         assert results["index"] == 0
 
+    def test_functions_and_unknown_ranks_of_the_first_release_open(self, path):
+        g = og.load(STORED.with_name("saved_format_1_functions.onnx"))
+        assert [str(x.type) for x in g.inputs.values()] == ["float32[...]", "float32[...]", "float32[N]"]
+        results = og.compile(og.grad(g, of="y", wrt="x"), tuned=False).run({"x": [2, 4], "z": [0]})
+        assert {name: y.tolist() for name, y in results.items()} == {
+            "y": [2, 4],
+            "x": [2, 4],
+            "log": [0],
+            "grad_x": [0.5, 0.5],
+        }
+        og.save(g, path)
+        onnx.checker.check_model(path, full_check=True)
+
     @pytest.mark.parametrize(
         ("text", "message"),
         [

@@ -65,8 +65,7 @@ def test_comes_back_whole(spec, tmp_path):
             assert loaded["output0"].type == g["output0"].type
         else:
             assert describe(loaded) == describe(g), case.name
-        if all(x.type.shape is not None for x in (*g.inputs.values(), *g.outputs.values())):
-            onnx.checker.check_model(path)
+        onnx.checker.check_model(path)
 
 
 @pytest.mark.parametrize("spec", EACH_SPEC)
