@@ -16,7 +16,7 @@ from opgraph.cli.run import add_run_arguments, feed_files, first_run
 from opgraph.cli.text import print_sections
 from opgraph.cli.timing import race
 from opgraph.errors import OpGraphError
-from opgraph.executor.executable import usable_cores
+from opgraph.executor import usable_cores
 
 _TOLERANCE = 1e-4  # the norm of the difference over the norm; halves get ten of their roundings
 

@@ -9,7 +9,7 @@ import attrs
 
 from opgraph import dtypes
 from opgraph.builder.draft import Draft
-from opgraph.builder.losses import Loss, final_type, find_losses
+from opgraph.builder.lost_sizes import Loss, final_type, find_losses
 from opgraph.cli.text import counted
 from opgraph.ir import Requirement, Tensor, TensorType
 

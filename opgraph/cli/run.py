@@ -60,7 +60,7 @@ def first_run(
     graph = imported.graph
     feeds = _read_feeds(graph.draft, feed_files(arguments))
     missing = [name for name in _needed(graph.draft) if name not in feeds]
-    if missing and not feeds and not arguments.random:
+    if missing and not feeds and not arguments.random and not fetch:
         raise FeedError(f"the model needs {', '.join(map(repr, missing))}; give --input NAME=FILE.npy, or --random")
 
     executable = compile(graph, arguments.device, threads=arguments.threads, fallback=arguments.fallback, outputs=fetch)

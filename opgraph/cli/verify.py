@@ -13,7 +13,7 @@ import numpy as np
 
 from opgraph.backends.device import HostArray
 from opgraph.builder.draft import Draft
-from opgraph.builder.losses import final_type
+from opgraph.builder.lost_sizes import final_type
 from opgraph.cli.sampling import is_bad_data, random_feed, sizes_of, sizes_to_try
 from opgraph.cli.text import counted, format_sizes
 from opgraph.dims import Binding

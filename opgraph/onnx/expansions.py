@@ -11,7 +11,7 @@ from onnx import AttributeProto, ModelProto, NodeProto
 
 from opgraph import ops
 from opgraph.builder.draft import Draft
-from opgraph.builder.graph import expand_formula
+from opgraph.builder.graph import build_expansion
 from opgraph.dtypes import INT64, accumulator
 from opgraph.errors import InferenceError, ModelError
 from opgraph.infer.knowledge import Knowledge
@@ -41,7 +41,7 @@ def own_expansion(node: Node, knowledge: Knowledge) -> Body | None:
     if node.body or not defines(node.op, "expand"):
         return node.body
     with contextlib.suppress(Exception):  # an operator with a rule and a kernel works even where its expansion fails
-        return expand_formula(knowledge, node.op, node.inputs, node.name)
+        return build_expansion(knowledge, node.op, node.inputs, node.name)
     return None
 
 
