@@ -194,6 +194,12 @@ def test_run_reads_files_and_writes_any_value(command, device):
     np.testing.assert_array_equal(np.load("out.npz")["s"], x + y)
 
 
+def test_a_fetch_needs_only_the_inputs_that_it_reads(command):
+    np.save("x.npy", np.float32([-2]))
+    path = model("(float[N] x, float[N] y) => (float[] z) { a = Abs(x)  z = Add(a, y) }")
+    assert "a  float32[1]  2\n" in command("run", path, "-i", "x=x.npy", "--fetch", "a")
+
+
 def test_a_lone_file_feeds_the_only_input_even_of_bfloat16(command):
     np.save("a=b.npy", np.array([1, -2], "float32"))
     command("run", model("(bfloat16[N] x) => (bfloat16[] file) { file = Neg(x) }"), "-i", "a=b.npy", "-o", "out.npz")
@@ -272,3 +278,18 @@ def test_bad_input_gets_a_message(command, arguments, cause):
     text = command(*arguments.split(), status=1)
     assert text.startswith("error: ")
     assert cause in text
+
+
+def test_infer_prints_the_cost(command):
+    path = model("(float[N, 2] x) => (float[] y) <float[2, 1] w = {1, 2}> { h = MatMul(x, w)  y = my.Op(h) }")
+    assert "Cost\n  FLOPs             4*N\n  bytes of weights  8\n  peak bytes        12*N\n  not counted" in command(
+        "infer", path
+    )
+    assert json.loads(command("infer", path, "--json", "--dim", "N=1000"))["cost"]["flops"] == 4000
+
+
+def test_simplify_writes_a_smaller_model_and_checks_its_path_first(command):
+    path = model("(float[N, 2] x) => (float[] y) { s = Shape(x)  a = Reshape(x, s)  b = Identity(a)  y = Neg(b) }")
+    assert command("simplify", path, "-o", "small.onnx", "--dim", "N=3") == "4 nodes before, 1 after\n"
+    assert [node.op_type for node in onnx.load("small.onnx").graph.node] == ["Neg"]
+    assert "small.npz" in command("simplify", path, "-o", "small.npz", status=1)

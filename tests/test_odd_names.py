@@ -42,6 +42,7 @@ COMMANDS = [
     "infer m.onnx --all --json",
     "infer m.onnx --input absent=float32[1]",
     "infer m.onnx --dim absent=1",
+    "simplify m.onnx -o small.onnx",
     "run m.onnx",
     "run m.onnx -i x.npy",
     "run m.onnx --random -o out.npz",

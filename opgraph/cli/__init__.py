@@ -8,12 +8,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from opgraph.cli import bench, check, infer, ops, run, show, spec, warm
+from opgraph.cli import bench, check, infer, ops, run, show, simplify, spec, warm
 from opgraph.cli.importing import import_hint, import_user_module
 from opgraph.cli.text import print_error
 from opgraph.errors import OpGraphError
 
-_COMMANDS = {"infer": infer, "run": run, "show": show, "bench": bench, "ops": ops, "spec": spec, "check": check, "warm": warm}
+_COMMANDS = {
+    "infer": infer,
+    "simplify": simplify,
+    "run": run,
+    "show": show,
+    "bench": bench,
+    "warm": warm,
+    "ops": ops,
+    "spec": spec,
+    "check": check,
+}
 
 
 class _Version(argparse.Action):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import attrs
 
+from opgraph.cli.cost import cost_as_json, cost_rows
 from opgraph.cli.model import add_model_arguments, add_repeated, open_model
 from opgraph.cli.outputs import protect_model
 from opgraph.cli.report import Report
@@ -46,9 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.json:
         verified = {"verification": [attrs.asdict(trial) for trial in trials]} if trials else {}
-        print(json.dumps(report.as_json(arguments.all) | verified, indent=2))
+        print(json.dumps(report.as_json(arguments.all) | {"cost": cost_as_json(imported.graph)} | verified, indent=2))
     else:
-        print_sections(report.sections(arguments.all) | {"Verification": [trial.row for trial in trials]})
+        sections = report.sections(arguments.all)
+        summary = sections.pop("Summary")
+        last = {"Summary": summary, "Verification": [trial.row for trial in trials]}
+        print_sections({**sections, "Cost": cost_rows(imported.graph), **last})
     if failed or unverified:
         what = "verification failed" if failed else "no tensor could be verified"
         print_error(what + ", so nothing was written" * bool(arguments.output))

@@ -8,7 +8,7 @@ import unicodedata
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-from onnx import TensorShapeProto, ValueInfoProto, helper
+from onnx import TensorShapeProto, ValueInfoProto
 
 from opgraph import dims
 from opgraph.dims import Expr, Size
@@ -39,9 +39,10 @@ def declared_dtype(value: ValueInfoProto) -> DType:
 
 def as_saved(value: ValueInfoProto) -> ValueInfoProto:
     """Return an input of a saved graph as that had it. One of unknown rank was disguised, since ONNX needs a rank."""
-    if not value.type.HasField("optional_type") and value.doc_string != ANY_RANK:
-        return value
-    return helper.make_tensor_value_info(value.name, tensor_type_of(value).elem_type, None)
+    plain = ValueInfoProto(name=value.name, type={"tensor_type": (tensor := tensor_type_of(value))})
+    if value.doc_string == ANY_RANK and not any(dim.WhichOneof("value") for dim in tensor.shape.dim):
+        plain.type.tensor_type.ClearField("shape")
+    return plain
 
 
 class InputTypes:

@@ -66,10 +66,9 @@ def import_model(
     """Return the graph of a model that was read from `path`, with what relates it to the model's own names."""
     require = [require] if isinstance(require, str | Condition) else () if require is None else require
     _check_options(inputs, dims, require, overridable)
+    given = {name: str(type) for name, type in (inputs or {}).items()}
     with naming_bad_text(model):
-        return _import(
-            model, path, {name: str(type) for name, type in (inputs or {}).items()}, dims, require, overridable, weights
-        )
+        return _import(model, path, given, dims, require, overridable, weights)
 
 
 def _check_options(inputs: object, dims: object, require: object, overridable: object) -> None:
@@ -101,10 +100,9 @@ def _import(
     scope = Scope(Shared(model, path, weights), graph.draft, read_opsets(model.opset_import), source, notes=notes)
     stored = initializers(source)
     fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
-    listed = by_name(
-        [(x.name, as_saved(x) if notes else x) for x in source.input], f"the graph {source.name!r}", "inputs"
-    )
-    declared = InputTypes([v for name, v in listed.items() if name not in fixed], given, dims or {}, bool(notes))
+    listed = by_name([(value.name, value) for value in source.input], f"the graph {source.name!r}", "inputs")
+    fed = [as_saved(value) if notes else value for name, value in listed.items() if name not in fixed]
+    declared = InputTypes(fed, given, dims or {}, bool(notes))
     if notes:
         notes.fixed = {name: parse_size(str(size)) for name, size in (dims or {}).items()}
     for name, type in declared.types.items():
@@ -119,14 +117,14 @@ def _import(
     scope.add_contents(source)
     for value in source.output:
         type = scope.values[value.name].type
-        if type.shape is None or type.dtype is dtypes.UNKNOWN:
+        if type.dtype is dtypes.UNKNOWN or (type.shape is None and not given):  # other inputs may give another rank
             name = notes.outputs.get(value.name, value.name) if notes else value.name
             graph.draft.declared_types[name] = value.type.SerializeToString()
     return Imported(graph, declared.texts, scope.values, bool(given))
 
 
 def _fixed_initializers(model: onnx.ModelProto, overridable: bool | None) -> set[str]:
-    """The inputs that have an initializer and are to be constants."""
+    """Return the inputs that have an initializer and are to be constants."""
     listed = {value.name for value in model.graph.input}
     stored = initializers(model.graph)
     both = listed & stored.keys()

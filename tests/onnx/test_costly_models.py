@@ -145,3 +145,27 @@ def test_a_huge_number_costs_no_more_than_a_small_one(nodes):
         assert g["y"].type.is_static and calls < 50_000 and tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
+
+
+def nested_loops(depth, trips, step):
+    inner = "r0 = Neg(x)"
+    for i in range(1, depth + 1):
+        body = f"b{i} (int64 i{i}, bool c{i}, float[] a{i}) => (bool c{i}, float[] o{i})"
+        nodes = f"k{i} = Neg(i{i}) {inner} o{i} = {step}(a{i}, r{i - 1})"
+        inner = f"r{i} = Loop({trips}, c, x) <body = {body} {{ {nodes} }}>"
+    return f"(float[N] x, bool c, int64 n) => (float[] r{depth}) <int64 zero = {{0}}> {{ {inner} }}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trips", "step"), [("n", "Concat<axis=0>"), ("zero", "Add")], ids=["growing", "never run"])
+def test_nested_loops_do_not_multiply_their_passes(trips, step):
+    assert len(load_counting(nested_loops(4, trips, step))[0]["r4"].shape) == 1
+    g, _ = load_counting(nested_loops(14, trips, step))
+    assert g["r14"].dtype == "float32"
+
+
+@pytest.mark.slow
+def test_loops_past_the_limit_of_passes_still_run():
+    g, _ = load_counting(nested_loops(7, "n", "Concat<axis=0>"))
+    assert g["r7"].type.shape is None
+    assert og.compile(g, tuned=False).run({"x": [1], "c": True, "n": 1})["r7"].tolist() == [1] * 7 + [-1]

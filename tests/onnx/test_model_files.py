@@ -100,6 +100,7 @@ def test_a_model_in_a_download_cache_is_copied_whole():
         ("bench m.onnx -i i=feed.json --trace feed.json", "holds an input's data"),
         ("show m.onnx -o link.svg", "holds the model"),
         ("infer m.onnx -o w.npz", "holds the model's external data"),
+        ("simplify m.onnx -o w.npz", "holds the model's external data"),
         ("infer m.onnx -o i.npy", "another kind of file"),
         ("infer m.onnx --import mine.py -o mine.onnx", "--import"),
     ],

@@ -189,6 +189,13 @@ class TestUnknownRanks:
         assert describe(og.load(path)) == describe(g)
         assert run_in_onnxruntime(path, {}) == [6]
 
+    @pytest.mark.parametrize("default", [None, np.ones(2, "float32")])
+    def test_annotating_gives_such_an_input_a_shape(self, default, path):
+        g = og.Graph()
+        g.output(y=-g.input("x", "float32[...]", default=default))
+        og.save(g, path)
+        assert str(og.load(og.onnx.annotate(path, inputs={"x": "float32[N]"}))["y"].type) == "float32[N]"
+
 
 SQUEEZED = """(float[N, 3] x) => (float[N, 3] y) <int64[1] one = {1}> {
     n = Shape(x) t = Reshape(x, n) size = Shape<start=1>(t) is_one = Equal(size, one)
