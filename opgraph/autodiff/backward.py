@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from opgraph import dims
 from opgraph.builder import Graph, Value
@@ -19,12 +19,12 @@ from opgraph.ops.building_blocks.basics import full_like, known, sum_to
 
 
 class Backward:
-    """Adds the nodes that carry gradients from the seeded values back to all that varies."""
+    """Adds to g the nodes that carry gradients from the seeded values back through `nodes`, to all that varies."""
 
-    def __init__(self, g: Graph, varying: set[Tensor | None]) -> None:
-        self._g, self._varying, self._nodes = g, varying, list(g.draft.nodes)
+    def __init__(self, g: Graph, nodes: Iterable[Node], varying: Set[Tensor | None]) -> None:
+        self._g, self._varying, self._nodes = g, varying, list(nodes)
         self._parts: dict[Tensor, list[Value]] = defaultdict(list)  # one from each reader
-        g.is_formula = True
+        g.is_in_rule = True
 
     def seed(self, y: Value, dy: Value) -> None:
         self._parts[y.tensor].append(dy)

@@ -8,7 +8,7 @@ from opgraph import ops
 from opgraph.autodiff.cautious import CautiousDraft
 from opgraph.builder import Graph
 from opgraph.builder.copier import Copier
-from opgraph.builder.graph import expand_formula
+from opgraph.builder.graph import build_expansion
 from opgraph.dtypes import FLOATS
 from opgraph.errors import FaultyGradientError, OpGraphError
 from opgraph.infer import Primitive
@@ -88,7 +88,7 @@ class Forward(Copier):
 
     def _expand(self, node: Node, inputs: Sequence[Tensor | None]) -> None:
         try:
-            body = expand_formula(self.draft.knowledge.branch(), node.op, inputs, node.outputs[0].name)
+            body = build_expansion(self.draft.knowledge.branch(), node.op, inputs, node.outputs[0].name)
         except OpGraphError as error:
             why = f"{node.label}: its expansion, which gives its gradient, fails: {error}"
             raise FaultyGradientError(why) from error

@@ -35,7 +35,7 @@ def graph_gradient(graph: Graph, of: Names, wrt: Names, *, prefix: str = "grad_"
     view = capturing(graph, sources.values())
     forward = Forward(view, [tensor for _, tensor in targets], list(sources.values()))
     kept, demands = set(forward.draft.nodes), forward.restated(graph.requirements)
-    backward = Backward(forward.graph, forward.varying)
+    backward = Backward(forward.graph, forward.draft.nodes, forward.varying)
     for (name, tensor), given in zip(targets, cotangents):
         forward.draft.prefix = f"{tensor.name}/grad/"
         y = Value(forward.graph, forward[tensor])

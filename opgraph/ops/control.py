@@ -37,7 +37,7 @@ def _snapshot(graph: Any) -> Graph:
     twin = Graph()
     vars(twin.draft).update({name: copy.copy(part) for name, part in vars(graph.draft).items()})
     twin.draft.knowledge = Knowledge.of(graph.draft.program())
-    twin.draft.shapes_were_read &= not graph.is_formula  # a gradient's body may declare only its first iteration's
+    twin.draft.shapes_were_read &= not graph.is_in_rule  # a gradient's body may declare only its first iteration's
     return twin
 
 

@@ -133,7 +133,7 @@ class ReduceSum(Reduction):
     carries = INTEGERS
 
     def combine(self, elements: Sequence[Element]) -> Element:
-        return sum(elements)
+        return dims.sum_of(elements)
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value, axes: Value | None = None) -> Value:
         return apply("Expand", self.unreduced(dy, x, axes), apply("Shape", x))

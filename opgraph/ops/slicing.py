@@ -45,7 +45,7 @@ class Concat(Primitive):
             for other_axis in range(x.rank):
                 if other_axis != axis:
                     match_axes(ctx, ranked[0], other_axis, x, other_axis)
-        length: Size = sum(x.shape[axis] for x in ranked)
+        length = dims.sum_of(x.shape[axis] for x in ranked)
         if len(ranked) <= len(others):
             length = ctx.fresh_size(low=length, why="the rank of an input is unknown")
         return replace_axis(ranked[0].shape, axis, length)

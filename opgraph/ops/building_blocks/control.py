@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -13,12 +13,12 @@ from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dims import Truth
 from opgraph.dtypes import BOOL, FLOATS, INT64
-from opgraph.errors import GradientError, InferenceError
+from opgraph.errors import InferenceError
 from opgraph.infer.folding import elements_of
-from opgraph.ir import Element, Node, TensorType
+from opgraph.ir import Element, TensorType
 from opgraph.ops.building_blocks.basics import apply, constant_of, full_like, known, typed_like
 from opgraph.ops.building_blocks.padded import Padded, with_zeros, without_zeros
-from opgraph.ops.building_blocks.pullback import Function, given, inline, may_vary, pullback, subgraph
+from opgraph.ops.building_blocks.pullback import Function, given, inline, may_vary, pullback, repeatable, subgraph
 
 if TYPE_CHECKING:
     from opgraph.ops.control import If, Loop, Scan
@@ -67,13 +67,13 @@ def scan(
 def through_if(op: If, g: Graph, dy: _Gradients, condition: Value, values: _Values) -> _Gradients:
     """The gradients of an If's captured values."""
     if (truth := constant_of(condition)) is not None:
-        return pullback(g, _repeatable(op.then_branch if truth.item() else op.else_branch), values, dy)
+        return pullback(g, repeatable(op.then_branch if truth.item() else op.else_branch), values, dy)
 
     def back(branch: Graph, inner: Graph, *inputs: Value | None) -> _Values:
         own = given(inputs[: len(values)])
         if not _can_run(functools.partial(inline, branch), *own):
             return [full_like(x, 0) for x in own if may_vary(x)]
-        return given(pullback(inner, _repeatable(branch), own, inputs[len(values) :]))
+        return given(pullback(inner, repeatable(branch), own, inputs[len(values) :]))
 
     # The type of dy may be true of one branch alone, if inference found that the other is never taken.
     seeds = [None if d is None else TensorType(d.dtype, None) for d in dy]
@@ -90,7 +90,7 @@ def through_scan(op: Scan, g: Graph, dy: _Gradients, y: _Values, values: _Values
     count = len(values) - op.captured - op.num_scan_inputs
     states, scanned, captured = _cut(values, count, op.num_scan_inputs, op.captured)
     stacks = _stacks(scanned, op.scan_input_axes, op.scan_input_directions)
-    steps = _Steps(g, _repeatable(op.body), states, stacks, captured)
+    steps = _Steps(g, repeatable(op.body), states, stacks, captured)
     is_empty = any(s.value.type.shape and known(s.value, s.value.shape[s.axis] == 0) for s in stacks)
     if is_empty or not _can_run(steps.step, *(x.type for x in states), *(s.slice_type for s in stacks), *captured):
         return _passed_back(dy[:count], values)
@@ -104,7 +104,7 @@ def through_loop(
     op: Loop, g: Graph, dy: _Gradients, y: _Values, trip_count: Value | None, condition: Value | None, values: _Values
 ) -> _Gradients:
     """The gradients of a Loop's values. Once its iterations have been run and counted, it is a scan over them."""
-    body, count = _repeatable(op.body), len(values) - op.captured
+    body, count = repeatable(op.body), len(values) - op.captured
     states, captured = values[:count], values[count:]
     types = [*map(TensorType, (INT64, BOOL), op.declared_shapes), *(x.type for x in states)]
     if _never_starts(trip_count, condition) or not _can_run(body, *types, *captured):
@@ -264,23 +264,3 @@ def _can_run(function: Function, *operands: Value | TensorType) -> bool:
     except InferenceError as error:
         return error.__cause__ is not None  # a rule could not answer, which does not show that a run would fail
     return True
-
-
-def _repeatable(graph: Graph) -> Function:
-    """The graph as a function, if running it again is sure to give the same values."""
-    for node in _all_nodes(graph.draft.nodes):
-        if not (node.op.foldable or getattr(node.op, "seed", None) is not None or _is_idle_dropout(node)):
-            raise GradientError(f"its gradient runs {node.label} again, which may give other values; give it a seed")
-    return functools.partial(inline, graph)
-
-
-def _is_idle_dropout(node: Node) -> bool:
-    modes = [x.data for x in node.inputs[2:] if x is not None]
-    return node.op.op_name == "Dropout" and all(mode is not None and not mode for mode in modes)
-
-
-def _all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for part in (node.body, *(value.draft for value in vars(node.op).values() if isinstance(value, Graph))):
-            yield from _all_nodes(part.nodes if part else ())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from opgraph.builder import Graph, Value
 from opgraph.dtypes import FLOATS
+from opgraph.errors import GradientError
 from opgraph.infer import hooks
 from opgraph.ir import Node, Tensor, TensorType
 from opgraph.ops.building_blocks.basics import full_like, typed_like
@@ -40,7 +42,7 @@ def ancestry(nodes: Sequence[Node], tensors: Iterable[Tensor]) -> set[Node]:
 def subgraph(function: Function, *operands: Value | TensorType | None) -> Graph:
     """The function as a graph that stands alone, with an input for each operand but None. Constants stay constants."""
     g = Graph()
-    g.is_formula = True
+    g.is_in_rule = True
 
     def argument(index: int, x: Value | TensorType) -> Value:
         type = x.type if isinstance(x, Value) else x
@@ -89,3 +91,23 @@ def pullback(g: Graph, function: Function, inputs: Sequence[Value | None], dy: S
     else:
         gradients = map(full_like, varying.values(), itertools.repeat(0))
     return list(map(dict(zip(varying, gradients)).get, range(len(inputs))))
+
+
+def repeatable(graph: Graph) -> Function:
+    """The graph as a function, if running it again is sure to give the same values."""
+    for node in _all_nodes(graph.draft.nodes):
+        if not (node.op.foldable or getattr(node.op, "seed", None) is not None or _is_idle_dropout(node)):
+            raise GradientError(f"its gradient runs {node.label} again, which may give other values; give it a seed")
+    return functools.partial(inline, graph)
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    modes = [x.data for x in node.inputs[2:] if x is not None]
+    return node.op.op_name == "Dropout" and all(mode is not None and not mode for mode in modes)
+
+
+def _all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for part in (node.body, *(value.draft for value in vars(node.op).values() if isinstance(value, Graph))):
+            yield from _all_nodes(part.nodes if part else ())
