@@ -392,3 +392,47 @@ def test_graphs_and_executables_with_bodies_can_be_pickled():
     g = pickle.loads(pickle.dumps(nested()))
     check(g, [[1]], [3, 3])
     assert pickle.loads(pickle.dumps(og.compile(g))).run({"x0": [1]})["y0"].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("declared", ["float32[K]", "float32[2]"])
+def test_a_body_that_used_its_declared_shapes_refuses_others(declared):
+    branch, g = og.Graph(), og.Graph()
+    a, b = branch.input("a", declared), branch.input("b", declared)
+    branch.output(y=og.ops.Tile()(a, [b.shape[0]]))
+    inputs = g.input("c", "bool[]"), g.input("a", "float32[N]"), g.input("b", "float32[M]")
+    g.output(y=g.apply("If", *inputs, then_branch=branch, else_branch=branch, captured=2)[0])
+    run = og.compile(g).run
+    assert run({"c": True, "a": [1, 2], "b": [0, 0]})["y"].tolist() == [1, 2, 1, 2]
+    with pytest.raises(og.OpGraphError, match=r"input b: .* must have the shape \[2\] here, not \[3\]"):
+        run({"c": True, "a": [1, 2], "b": [0, 0, 0]})
+
+
+@pytest.mark.parametrize("op", ["Loop", "Scan"])
+def test_warming_up_reaches_the_body_and_runs_use_that_version(op):
+    events = []
+
+    @og.register_kernel("Sin", priority=99)
+    class Watched(og.KernelMod):
+        def init(self, inputs, outputs):
+            events.append("init")
+
+        def warm_up(self, inputs, outputs):
+            events.append("warm_up")
+
+        def launch(self, inputs, workspace, outputs, stream):
+            np.sin(inputs[0], out=outputs[0])
+
+    body, g = og.Graph(), og.Graph()
+    x = g.input("x", "float32[N, C]")
+    if op == "Loop":
+        body.input("iteration", "int64[]")
+        body.output(more=body.input("more", "bool[]"))
+    body.output(y=og.ops.Sin()(body.input("x", "float32[...]")))
+    inputs, attributes = ((1, None, x), {}) if op == "Loop" else ((x,), {"num_scan_inputs": 1})
+    g.output(y=g.apply(op, *inputs, body=body, **attributes)[0])
+    exe = og.compile(g)
+    exe.warm_up()
+    assert events == ["init", "warm_up"]
+    for shape in ((2, 3), (1, 5)):
+        np.testing.assert_allclose(exe.run({"x": np.ones(shape, "float32")})["y"], np.full(shape, np.sin(1)), 1e-6)
+    assert events == ["init", "warm_up"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,8 +15,8 @@ from opgraph.backends.kernel import KernelMod, Runnable, TensorInfo
 from opgraph.builder import Graph
 from opgraph.builder.draft import Draft
 from opgraph.dims import Binding
-from opgraph.dtypes import INT64
-from opgraph.errors import KernelError
+from opgraph.dtypes import INT64, DType
+from opgraph.errors import InferenceError, KernelError, NoKernelError
 from opgraph.infer.subgraphs import replay
 from opgraph.ir import Program, Tensor
 from opgraph.ir.types import ShapeLike, format_shape
@@ -43,14 +44,25 @@ class _Subgraph:
             if self._compiled:
                 shapes = tuple([(None,) * feed.ndim for feed in feeds])
         if shapes not in self._compiled:
-            self._compiled[shapes] = self._compile(self._for(arrays, iter(shapes)))
+            self._compiled[shapes] = self._compile(self._for(zip([feed.dtype for feed in feeds], shapes)))
         return self._compiled[shapes](feeds)
 
-    def _for(self, arrays: Sequence[Array], shapes: Iterator[ShapeLike]) -> Program:
+    def warm_up(self, inputs: Sequence[TensorInfo]) -> None:
+        """Compiles now, for the ranks of these inputs, the version that every later call of those ranks then uses."""
+        feeds = [inputs[index] for index in self._fed]
+        if any(feed.shape is None for feed in feeds):
+            return
+        shapes = tuple([(None,) * len(feed.shape) for feed in feeds])
+        with contextlib.suppress(InferenceError, NoKernelError):
+            if shapes not in self._compiled:
+                self._compiled[shapes] = self._compile(self._for(zip([feed.dtype for feed in feeds], shapes)))
+            self._compiled[shapes].warm_up()
+
+    def _for(self, feeds: Iterator[tuple[DType, ShapeLike]]) -> Program:
         draft = Draft()
         inputs = [
-            draft.add_input(formal.name, x.dtype, next(shapes)) if constant is None else draft.add_constant(constant)
-            for formal, x, constant in zip(self._program.inputs, arrays, self._constants)
+            draft.add_input(formal.name, *next(feeds)) if constant is None else draft.add_constant(constant)
+            for formal, constant in zip(self._program.inputs, self._constants)
         ]
         body = replay(draft.knowledge, self._program, inputs)
         draft.nodes.extend(body.nodes)
@@ -84,6 +96,10 @@ class If(_ControlFlow):
         self._then = self._subgraph(self.op.then_branch, (), inputs)
         self._else = self._subgraph(self.op.else_branch, (), inputs)
 
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._then.warm_up(inputs[1:])
+        self._else.warm_up(inputs[1:])
+
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
     ) -> None:
@@ -96,6 +112,9 @@ class Loop(_ControlFlow):
         self._carried, self._counter_shape = len(inputs) - 2 - self.op.captured, self.op.declared_shapes[0]
         formal = [None, self.op.entering_condition().data, *[None] * self._carried]
         self._body = self._subgraph(self.op.body, formal, inputs)
+
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._body.warm_up([TensorInfo(INT64, self._counter_shape), *inputs[1:]])
 
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
@@ -119,6 +138,11 @@ class Scan(_ControlFlow):
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         self._own = len(inputs) - self.op.captured
         self._body = self._subgraph(self.op.body, [None] * self._own, inputs)
+
+    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        states = self._own - self.op.num_scan_inputs
+        slices = [TensorInfo(x.dtype, x.shape and x.shape[1:]) for x in inputs[states : self._own]]  # only ranks count
+        self._body.warm_up([*inputs[:states], *slices, *inputs[self._own :]])
 
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
