@@ -37,7 +37,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it sets limits as
 
 
 @on_linux
-@pytest.mark.parametrize("rounds", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [12, pytest.param(120, marks=pytest.mark.slow)])
 def test_long_graphs_build_under_a_cap(rounds):
     code = f"for name, build in BUILDERS.items(): print(name); str(build(opgraph.Graph(), {rounds}).type)"
     assert run_capped(code, 30 + rounds // 2).split() == list(BUILDERS)

@@ -113,7 +113,8 @@ class Graph:
         """
         wanted = None if dtype is None else dtypes.as_dtype(dtype)
         if _holds_sizes(value):
-            natural = dtypes.FLOAT32 if isinstance(value, Real) and value.is_weak else _natural_dtype(value)
+            is_python_float = _holds_floats(value) and getattr(value, "is_weak", True)
+            natural = dtypes.FLOAT32 if is_python_float else _natural_dtype(value)
             return self._value(self._computed(value, wanted or natural))
         array = plain_array(value)
         if wanted is None and array.dtype == dtypes.FLOAT64 and isinstance(value, float | list | tuple):
@@ -264,6 +265,9 @@ class Graph:
             return self._own(result if dtype == dtypes.FLOAT64 else self.apply("Cast", result, to=dtype), "a float")
         if isinstance(x, Expr | Condition):
             return size_tensor(self.draft, arithmetic.to_size(x), dtype)
+        if _holds_floats(x):
+            items = (item if isinstance(item, Value) else self.constant(item, dtype) for item in x)
+            return self._own(self.apply("Concat", *(self.apply("Reshape", i, [1]) for i in items), axis=0), "a list")
         for item in x:
             if isinstance(item, Value) and (item.dtype != dtypes.INT64 or len(item.type.shape or ()) > 1):
                 raise GraphError(f"a list given as one input can hold only int64 scalars, not {item}; unpack it with *")
@@ -285,13 +289,19 @@ def graph_of(inputs: Iterable[Any]) -> Graph | None:
 
 def _holds_sizes(x: Any) -> bool:
     return (
-        any(isinstance(item, Expr | Value) for item in x) if isinstance(x, list | tuple) else isinstance(x, _SYMBOLIC)
+        any(isinstance(item, Expr | Real | Value) for item in x)
+        if isinstance(x, list | tuple)
+        else isinstance(x, _SYMBOLIC)
     )
+
+
+def _holds_floats(x: Any) -> bool:
+    return any(isinstance(item, float | Real) for item in (x if isinstance(x, list | tuple) else [x]))
 
 
 def _natural_dtype(x: Any) -> DType:
     """The dtype that NumPy would give a size, a float of sizes or a condition."""
-    return dtypes.FLOAT64 if isinstance(x, Real) else dtypes.BOOL if isinstance(x, Condition) else dtypes.INT64
+    return dtypes.FLOAT64 if _holds_floats(x) else dtypes.BOOL if isinstance(x, Condition) else dtypes.INT64
 
 
 def _user_line() -> str:

@@ -27,10 +27,10 @@ class Condition(Interned):
     depth: int
 
     def __and__(self, other: Truth) -> Truth:
-        return all_of([self, other])
+        return all_of([self, other]) if isinstance(other, _TRUTHS) else NotImplemented
 
     def __or__(self, other: Truth) -> Truth:
-        return any_of([self, other])
+        return any_of([self, other]) if isinstance(other, _TRUTHS) else NotImplemented
 
     __rand__, __ror__ = __and__, __or__
 
@@ -58,6 +58,7 @@ class Condition(Interned):
 
 
 Truth: TypeAlias = bool | Condition
+_TRUTHS = (bool, np.bool_, Condition)
 
 
 class Comparison(Condition):

@@ -129,6 +129,12 @@ class Expr(Interned):
     def __abs__(self) -> Size:
         return extrema.maximum(self, -self)
 
+    def __round__(self) -> Size:
+        return self
+
+    def __divmod__(self, other: Size) -> tuple[Size, Size]:
+        return self // other, self % other
+
     def __truediv__(self, other: Any) -> Any:
         return real.float_operator(np.divide, self, other)
 

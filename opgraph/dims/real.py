@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import attrs
 import numpy as np
@@ -102,6 +102,9 @@ class Real:
 
     def __int__(self) -> int:
         return int(float(self))
+
+    def __index__(self) -> NoReturn:
+        raise TypeError(f"{self} is a float, and a whole number is needed here; divide sizes with //")
 
     def __bool__(self) -> bool:
         return bool(float(self))
