@@ -26,7 +26,7 @@ def pad(
     left: int,
     pitch: int,
 ) -> int:
-    """A unit is a padded line, of `pitch` elements. `line` and `left` count elements too."""
+    """Copies x into a border of zeros. A unit is a padded line. `pitch`, `line` and `left` count elements."""
     for unit in range(start, stop):
         row, target = unit % padded - top, y + unit * pitch
         if 0 <= row < height:
@@ -40,7 +40,7 @@ def pad(
 
 @inline
 def _reach(axis: Ptr, index: int) -> tuple[int, int, int]:
-    """Where a window starts, and the range of its taps that land on real cells."""
+    """Returns where a window starts, and the range of its taps that land on real cells."""
     origin = index * axis[_STRIDE] - axis[_BEFORE]
     first, last = 0, axis[_KERNEL]
     while first < last and origin + first * axis[_DILATION] < 0:
@@ -76,7 +76,7 @@ def depthwise(
     low: float,
     high: float,
 ) -> int:
-    """A unit is a line of the output. The weights are packed as for a matrix product, a row for each tap."""
+    """Convolves each channel with its own filter. A unit is an output line. The weights have a packed row a tap."""
     pitch, width = columns[_KERNEL] * WIDE, columns[_LENGTH]
     down, across, panel_size = (
         rows[_DILATION] * width * channels,
@@ -103,7 +103,7 @@ def depthwise(
 
 @loop
 def max_pool(start: int, stop: int, worker: int, x: Ptr, y: Ptr, rows: Ptr, columns: Ptr, channels: int) -> int:
-    """A unit is a line of the output. Every window has a real cell."""
+    """Writes each window's maximum. A unit is an output line. Every window must have a real cell."""
     down, across = rows[_DILATION] * columns[_LENGTH] * channels, columns[_DILATION] * channels
     for unit in range(start, stop):
         top, first_row, last_row = _reach(rows, unit % rows[_COUNT])
@@ -123,7 +123,7 @@ def max_pool(start: int, stop: int, worker: int, x: Ptr, y: Ptr, rows: Ptr, colu
 
 @loop
 def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, pixels: int, channels: int, divisor: int) -> int:
-    """A unit is WIDE channels of one image. It sums in blocks, since an image may have millions of pixels."""
+    """Sums over an image's pixels and divides, in blocks for precision. A unit is WIDE channels of one image."""
     groups = -(-channels // WIDE)
     for unit in range(start, stop):
         image, c = unit // groups, unit % groups * WIDE
@@ -152,7 +152,7 @@ def add_patches(
     channels: int,
     has_bias: int,
 ) -> int:
-    """A unit is a line of y, to which it adds its part of every window's patch, [*kernel, channels]."""
+    """Adds every window's patch, [*kernel, channels], into the image y. A unit is a line of y."""
     patch = rows[_KERNEL] * columns[_KERNEL] * channels
     for unit in range(start, stop):
         image, row = divmod(unit, rows[_LENGTH])

@@ -20,7 +20,7 @@ _TANH_GELU = 2 * math.sqrt(2 / math.pi)
 
 
 def _polynomial(function: Callable[[float], float], low: float, high: float, degree: int, at_zero: float) -> Function:
-    """A vector function that is exact at 0, and elsewhere interpolates `function` at Chebyshev's points."""
+    """Returns a vector function that is exact at 0, and interpolates `function` at Chebyshev's points."""
     points = (np.polynomial.chebyshev.chebpts1(degree) + 1) * (high - low) / 2 + low
     slopes = [(function(x) - at_zero) / x for x in points.tolist()]
     highest, second, *others = np.polyfit(points, slopes, degree - 1).tolist()
@@ -60,7 +60,7 @@ def clip(x: Vec, low: float, high: float) -> Vec:
 
 @inline
 def pow_half(x: Vec) -> Vec:
-    """x**0.5 as C's pow has it. Unlike a square root, it is 0 at -0 and inf at -inf."""
+    """Returns x**0.5 as C's pow does. Unlike a square root, it is 0 at -0 and inf at -inf."""
     return where(x == -math.inf, math.inf, sqrt(x) + 0.0)
 
 
@@ -71,7 +71,7 @@ def _power_of_two(rounded: Vec) -> Vec:
 
 @inline
 def exp2_below_one(t: Vec) -> Vec:
-    """2**t for t <= 0, with no subnormal results."""
+    """Returns 2**t for t <= 0, with 0 in place of a subnormal result."""
     t = where(t < -127.0, -127.0, t)
     rounded = t + _ROUNDER
     return _exp2_near_zero(t - (rounded - _ROUNDER)) * _power_of_two(rounded)
@@ -88,7 +88,7 @@ def exp(x: Vec) -> Vec:
 
 @inline
 def _normal_tail(a: Vec) -> Vec:
-    """The chance that a standard normal variable exceeds a, for a >= 0."""
+    """Returns the chance that a standard normal variable exceeds a, for a >= 0."""
     return where(a > _TAIL_END, 0.0, exp2_below_one(_log2_tail(a)))
 
 
@@ -100,13 +100,13 @@ def erf(x: Vec) -> Vec:
 
 @inline
 def gated(x: Vec, gate: Vec) -> Vec:
-    """x * gate, except that -inf * 0 is 0, the limit of every gated activation."""
+    """Returns x * gate, except that -inf * 0 is 0, the limit of every gated activation."""
     return where(x < _FINITE_MIN, _FINITE_MIN, x) * gate
 
 
 @inline
 def nan_for_minus_inf(x: Vec) -> Vec:
-    """x with NaN in place of -inf. A gated activation of this gives what the plain product x * gate does."""
+    """Returns x with NaN for -inf. A gated activation of that gives what the plain product x * gate does."""
     return where(x == -math.inf, math.nan, x)
 
 

@@ -59,7 +59,7 @@ def average(start: int, stop: int, worker: int, x: Ptr, y: Ptr, cells: int, divi
 
 @inline
 def _repeat_each(dx: Ptr, start: int, cells: int, shares: Ptr, count: int) -> None:
-    """Planes of at least WIDE cells, as one stream of aligned stores with no branch. Each spans two planes at most."""
+    """Fills each plane with its share, in one stream of aligned stores. A plane needs at least WIDE cells."""
     end, aligned = start + count * cells, -(-start // WIDE) * WIDE
     fill(dx + start, WIDE, shares[0])
     left = start + cells - aligned  # cells of the current plane
@@ -82,7 +82,7 @@ def average_gradient(start: int, stop: int, worker: int, dy: Ptr, dx: Ptr, cells
 
 @loop
 def short_average_gradient(start: int, stop: int, worker: int, dy: Ptr, dx: Ptr, cells: int, divisor: float) -> int:
-    """For planes so short that a loop over each would cost more than its stores. For float32."""
+    """Does `average_gradient` for float32 planes so short that a loop over each would cost more than its stores."""
     shares = local_floats(_SHARES_ROOM)
     for first in range(start, stop, _SHARES):
         count = min(stop - first, _SHARES)

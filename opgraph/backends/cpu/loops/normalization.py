@@ -28,7 +28,7 @@ from opgraph.backends.cpu.native.simd import (
 
 @inline
 def exponentials(y: Ptr, x: Ptr, count: int) -> float:
-    """Write exp(x - max(x)), and return its sum. y may be x."""
+    """Writes exp(x - max(x)), and returns its sum. y may be x."""
     whole = count - count % LANES
     tail = where(lane_numbers() < count - whole, load_first(x, whole, count - whole), -math.inf)
     largest = tail
@@ -72,7 +72,7 @@ def layer_norm(
     centres: int,
     has_bias: int,
 ) -> int:
-    """Without `centres`, it is RMS normalisation."""
+    """Normalises each row, then scales and shifts it. Without `centres`, it is RMS normalisation."""
     whole = length - length % LANES
     for row in range(start, stop):
         source, target = x + row * length, y + row * length

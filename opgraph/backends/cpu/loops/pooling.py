@@ -35,7 +35,7 @@ _BAND_AHEAD = 2048
 
 @inline
 def _stage(plane: Ptr, staged: Ptr, table: Ptr, first: int, last: int, padding: Any) -> None:
-    """For output rows first to last. The padding columns were filled beforehand, and are never written."""
+    """Copies the input rows that output rows `first` to `last` read. The padding columns are filled already."""
     width, stride, pitch = table[at.WIDTH], table[at.COLUMN_STRIDE], table[at.ROW_PITCH]
     top = first * table[at.ROW_STRIDE] - table[at.TOP]
     for row in range(top, top + (last - 1 - first) * table[at.ROW_STRIDE] + table[at.ROW_SPAN]):
@@ -61,7 +61,7 @@ def _stage(plane: Ptr, staged: Ptr, table: Ptr, first: int, last: int, padding: 
 
 @inline
 def _band(table: Ptr, unit: int) -> tuple[int, int, int]:
-    """A unit's plane, and its first and last output rows."""
+    """Returns a unit's plane, and its first and last output rows."""
     plane, band = divmod(unit, -(-table[at.OUT_HEIGHT] // table[at.BAND]))
     return plane, band * table[at.BAND], min((band + 1) * table[at.BAND], table[at.OUT_HEIGHT])
 
@@ -109,7 +109,7 @@ def max_pool(
     size: int,
     wants_argmax: int,
 ) -> int:
-    """A unit is a band of one plane."""
+    """Writes each window's maximum. A unit is a band of rows of one plane."""
     staged = stages + worker * size
     fill(staged, size, lowest(x))
     for unit in range(start, stop):
@@ -124,7 +124,7 @@ def max_pool(
 def average_pool(
     start: int, stop: int, worker: int, x: Ptr, y: Ptr, table: Ptr, counts: Ptr, stages: Ptr, size: int
 ) -> int:
-    """`counts` has each output column's number of cells, as floats."""
+    """Writes each window's mean. `counts` has each output column's number of cells, as floats."""
     staged, taps, out_width = stages + worker * size, table + table[at.TAPS], table[at.OUT_WIDTH]
     fill(staged, size, 0)
     for unit in range(start, stop):
@@ -144,7 +144,7 @@ def average_pool(
 
 @inline
 def _flush(dx: Ptr, totals: Ptr, cells: int) -> None:
-    """Round a plane of sums into dx, and clear it for the next."""
+    """Rounds a plane of sums into dx, and clears it for the next."""
     whole = cells - cells % LANES
     for i in range(0, whole, LANES):
         prefetch_to_write(dx, i + AHEAD)
@@ -170,7 +170,7 @@ def max_gradient(
     sums: Ptr,
     sums_size: int,
 ) -> int:
-    """A unit is a plane."""
+    """Finds each window's maximum again, and adds dy to dx there. A unit is a plane."""
     staged, winner, totals = stages + worker * size, winners + worker * winners_size, sums + worker * sums_size
     cells, out_height, out_width = table[at.HEIGHT] * table[at.WIDTH], table[at.OUT_HEIGHT], table[at.OUT_WIDTH]
     fill(staged, size, lowest(x))
@@ -189,7 +189,7 @@ def max_gradient(
 
 @inline
 def _add_at(totals: Ptr, cells: int, positions: Ptr, shares: Ptr, count: int) -> bool:
-    """True if a position is out of range."""
+    """Adds each share to the total at its position. Returns True if a position is out of range."""
     for i in range(count):
         if uint64(positions[i]) >= uint64(cells):
             return True
@@ -201,7 +201,7 @@ def _add_at(totals: Ptr, cells: int, positions: Ptr, shares: Ptr, count: int) ->
 def argmax_gradient(
     start: int, stop: int, worker: int, dy: Ptr, argmax: Ptr, dx: Ptr, cells: int, windows: int, sums: Ptr, size: int
 ) -> int:
-    """A unit is a plane."""
+    """Adds each dy to dx at the position that `argmax` gives. A unit is a plane."""
     totals, spread = sums + worker * size, cells // windows
     fill(totals, cells, 0)
     for plane in range(start, stop):
@@ -225,7 +225,7 @@ def argmax_gradient(
 def average_gradient(
     start: int, stop: int, worker: int, dy: Ptr, dx: Ptr, table: Ptr, counts: Ptr, columns: int, sums: Ptr, size: int
 ) -> int:
-    """A unit is a plane. Each row of dy is spread along one line, which is then added to the rows that it covers."""
+    """Shares each dy among its window's cells, a row of dy at a time. A unit is a plane."""
     height, width, out_width = table[at.HEIGHT], table[at.WIDTH], table[at.OUT_WIDTH]
     totals = sums + worker * size
     line, shares = totals + height * width, totals + (height + 1) * width

@@ -40,7 +40,7 @@ def fill(target: Ptr, count: int, value: Any) -> None:
 
 @inline
 def fill_onward(target: Ptr, start: int, stop: int, end: int, value: Any) -> None:
-    """Fill from `start` to `stop`, and perhaps on towards `end`, so that all but the first store can be aligned."""
+    """Fills from `start` to `stop`, and perhaps on towards `end`, so that all but the first store are aligned."""
     if stop + 2 * WIDE > end:
         fill(target + start, stop - start, value)
         return
@@ -65,7 +65,7 @@ def copy(target: Ptr, source: Ptr, count: int) -> None:
 
 @inline
 def store_within(target: Ptr, index: int, end: int, vector: Vec) -> None:
-    """Store the lanes that come before `end`. Unlike a masked store, this takes halves too."""
+    """Stores the lanes that come before `end`. Unlike a masked store, this takes 16-bit floats too."""
     if index + LANES <= end:
         store(target, index, vector)
     else:
@@ -75,7 +75,7 @@ def store_within(target: Ptr, index: int, end: int, vector: Vec) -> None:
 
 @inline
 def load_part(source: Ptr, index: int, count: int) -> Vec:
-    """A wide vector; or only `count` elements, and then zeros."""
+    """Returns a wide vector, with zeros after the first `count` elements if those are fewer."""
     return load_wide(source, index) if count >= WIDE else load_wide_first(source, index, count)
 
 

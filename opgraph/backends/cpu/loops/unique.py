@@ -22,7 +22,7 @@ def _slot(x: Ptr, value: Any, bits: int) -> int:
 
 @inline
 def _by_hash(x: Ptr, length: int, y: Ptr, idx: Ptr, table: Ptr, most_bits: int) -> int:
-    """A slot holds a value's number, or -1."""
+    """Numbers the values through a hash table, whose slots hold a number or -1. Returns how many are distinct."""
     bits, count = min(_FIRST_BITS, most_bits), 0
     fill(table, 1 << bits, -1)
     for i in range(length):
@@ -56,7 +56,7 @@ def _by_hash(x: Ptr, length: int, y: Ptr, idx: Ptr, table: Ptr, most_bits: int) 
 
 @inline
 def _by_offset(x: Ptr, length: int, y: Ptr, idx: Ptr, table: Ptr, least: Any, span: int) -> int:
-    """Integers that lie close together index the table directly, with no branch to mispredict."""
+    """Does the same for integers that lie close together: they index the table directly, with no branch."""
     fill(table, span + 1, -1)
     count = 0
     for i in range(length):
@@ -96,7 +96,7 @@ def padded(
     size: int,
     bits: int,
 ) -> int:
-    """A unit is a row."""
+    """Numbers each row's values, and fills the rest of its y with its pad. A unit is a row."""
     for row in range(start, stop):
         first = row * length
         count = _number(x + first, length, y + first, idx + first, tables + worker * size, bits)

@@ -1,4 +1,4 @@
-"""The machine code of loops: from memory, from the disk cache, or newly compiled."""
+"""Loads the machine code of loops: from memory, from the disk cache, or by compiling it."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _HALVES = {"float16": ir.HalfType(), "bfloat16": I16}
 
 
 class Pointer(types.Type):  # type: ignore[misc]
-    """`p[i]` reads and writes an element, with no check of bounds, and `p + i` points at it."""
+    """The address of an array. `p[i]` reads and writes an element, unchecked, and `p + i` points at it."""
 
     def __init__(self, dtype: str) -> None:
         self.stored = dtype
@@ -28,7 +28,7 @@ class Pointer(types.Type):  # type: ignore[misc]
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    """Takes arithmetic and comparisons, lane by lane, with another vector or with a scalar."""
+    """A SIMD vector. Arithmetic and comparisons go lane by lane, with another vector or with a scalar."""
 
     def __init__(self, element: Any, lanes: int) -> None:
         self.element, self.lanes = element, lanes
@@ -52,7 +52,7 @@ register_model(Vector)(
 
 
 def like(value: Any, scalar: Any) -> Any:
-    """The LLVM type with this scalar type, and as many lanes as the value."""
+    """Returns the LLVM type with this scalar type, and as many lanes as the value."""
     return ir.VectorType(scalar, value.type.count) if isinstance(value.type, ir.VectorType) else scalar
 
 
@@ -94,7 +94,7 @@ def as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vector
 
 
 def vector_among(*operands: Any) -> Vector | None:
-    """The one vector type of operands that are vectors and scalars."""
+    """Returns the vector type of operands that are scalars and vectors of one type, or else None."""
     vectors = {operand for operand in operands if isinstance(operand, Vector)}
     fits = len(vectors) == 1 and all(isinstance(x, Vector | types.Number | types.Boolean) for x in operands)
     return vectors.pop() if fits else None

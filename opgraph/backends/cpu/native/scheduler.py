@@ -73,7 +73,7 @@ _yield = _instruction("sched_yield", I32, os.name == "posix")
 
 @inline
 def _wait(spins: int) -> int:
-    """One turn of a busy wait. The thread that is waited for may need this very core."""
+    """Does one turn of a busy wait. Now and then it yields, as the thread waited for may need this very core."""
     if spins % 128 == 127:
         _yield()
     else:
@@ -151,7 +151,7 @@ def run(count: int, threads: int, _: int, task: Ptr, state: Ptr) -> int:
 
 @loop
 def serve(_: int, threads: int, worker: int, state: Ptr) -> int:
-    """Help with each task that comes, and return when none has come for a while."""
+    """Helps with each task that comes, and returns when none has come for a while."""
     seen, spins = -1, 0
     while spins < _SPINS:
         generation = _read(state, GENERATION)

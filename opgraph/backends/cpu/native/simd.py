@@ -1,4 +1,4 @@
-"""What the loops are written in: Numba, with pointers and explicit vectors of the host's width."""
+"""The vocabulary of the loops: Numba functions over pointers and explicit vectors of the host's width."""
 
 from __future__ import annotations
 
@@ -40,19 +40,19 @@ Function = Callable[..., Any]
 
 
 def loop(function: Function) -> Function:
-    """An entry point, `(start, stop, worker, *arguments)`: does those units of work, and returns 0 or a fault."""
+    """Declares a loop, `(start, stop, worker, *arguments)`, which does those units and returns 0 or a fault."""
     compiled: Function = numba.njit(**_OPTIONS)(function)
     return compiled
 
 
 def inline(function: Function) -> Function:
-    """A helper of loops."""
+    """Declares a helper, which is inlined into the loops that call it."""
     compiled: Function = numba.njit(forceinline=True, **_OPTIONS)(function)
     return compiled
 
 
 def builtin(define: Function) -> Function:
-    """From a function of argument types that returns (the result's type, a function that emits its LLVM code)."""
+    """Declares an instruction. `define` takes the argument types, and returns (result type, emitter of LLVM code)."""
 
     def typer(context: Any, *arguments: Any) -> Any:
         result, emit = define(*arguments)
@@ -123,7 +123,7 @@ load_wide, load_wide_first = _loader(WIDE), _partial_loader(WIDE)
 
 @builtin
 def store_first(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
-    """Write only the first `count` lanes. Not for halves, and slower than `store`."""
+    """Writes only the first `count` lanes. It is slower than `store`, and does not take 16-bit floats."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         at = _lanes_at(builder, pointer, address(context, builder, signature, args), vector.lanes)
@@ -136,7 +136,7 @@ def store_first(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
 
 @builtin
 def transpose_square(target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
-    """Transpose LANES rows of LANES elements, in registers."""
+    """Transposes LANES rows of LANES elements, in registers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def row(which: int, number: int) -> Any:
@@ -162,7 +162,7 @@ def transpose_square(target: Any, target_pitch: Any, source: Any, source_pitch: 
 
 @builtin
 def local_floats(count: Any) -> Any:
-    """Room on the stack for a constant number of float32."""
+    """Returns a pointer to room on the stack for a constant number of float32."""
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
         room = cgutils.alloca_once(builder, F32, size=count.literal_value)
@@ -174,7 +174,7 @@ def local_floats(count: Any) -> Any:
 
 @builtin
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """a*b + c, in one instruction where the processor has it."""
+    """Returns a*b + c, in one instruction where the processor has it."""
     vector = vector_among(a, b, c)
     assert vector is not None
 
@@ -198,14 +198,14 @@ sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
 
 @builtin
 def reinterpret(vector: Any) -> Any:
-    """The bits of float32 lanes as int32, or the other way."""
+    """Returns the bits of float32 lanes as int32, or the other way."""
     other = Vector(types.int32 if vector.element == types.float32 else types.float32, vector.lanes)
     return other, lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(other))
 
 
 @builtin
 def load_alternate(pointer: Any, index: Any) -> Any:
-    """Every other element from `pointer[index]` on. It reads nothing past the last one that it returns."""
+    """Returns every other element from `pointer[index]` on. It reads nothing past the last of them."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = address(context, builder, signature, args)
@@ -218,7 +218,7 @@ def load_alternate(pointer: Any, index: Any) -> Any:
 
 @builtin
 def store(pointer: Any, index: Any, value: Any) -> Any:
-    """Write a vector. A scalar fills LANES elements, and integers take the pointer's width."""
+    """Writes a vector. A scalar fills LANES elements, and integers take the pointer's width."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wanted = Vector(pointer.element, getattr(value, "lanes", LANES))
@@ -255,7 +255,7 @@ splat, splat_wide = _splatter(LANES), _splatter(WIDE)  # a vector of one value
 
 @builtin
 def lane_numbers() -> Any:
-    """0, 1, 2, ... as int32."""
+    """Returns the vector 0, 1, 2, ... as int32."""
     return Vector(types.int32, LANES), lambda *_: ir.VectorType(I32, LANES)(list(range(LANES)))
 
 
@@ -303,13 +303,13 @@ min_lane = _reduction(lambda builder, element, a, b: builder.select(comparison("
 
 @builtin
 def element(pointer: Any, value: Any) -> Any:
-    """The value in the type that the pointer reads."""
+    """Converts a value to the type that the pointer reads."""
     return pointer.element, lambda c, b, s, args: c.cast(b, args[1], value, pointer.element)
 
 
 @builtin
 def lowest(pointer: Any) -> Any:
-    """The lowest value of the type that the pointer reads."""
+    """Returns the lowest value of the type that the pointer reads."""
     value = -float("inf") if isinstance(pointer.element, types.Float) else pointer.element.minval
     return pointer.element, lambda context, *_: context.get_constant(pointer.element, value)
 
@@ -321,7 +321,7 @@ def holds_floats(pointer: Any) -> Any:
 
 @builtin
 def bits_of(value: Any) -> Any:
-    """A scalar's bits as a uint64; for a signed integer, its value modulo 2**64."""
+    """Returns a scalar's bits as a uint64; for a signed integer, its value modulo 2**64."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = builder.bitcast(args[0], ir.IntType(value.bitwidth))
