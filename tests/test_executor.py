@@ -10,6 +10,7 @@ import pytest
 
 import opgraph as og
 from opgraph import ops
+from opgraph.backends.device import find_device
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -370,3 +371,38 @@ def test_with_fallback_the_cpu_takes_what_the_gpu_kernels_decline(phase):
     exe = og.compile(g, "gpu-emulated", fallback=True)
     assert exe.run({"x": np.arange(4)})["y"].tolist() == [-1, -2]
     assert "<lambda> on cpu\n    Unwilling declined: not these" in exe.explain()
+
+
+@pytest.mark.parametrize("source", ["a constant", "sizes"])
+def test_a_view_whose_rank_only_a_run_can_tell(source):
+    g = og.Graph()
+    x, data = g.input("x", "float32[A, B]"), np.arange(600)
+    y = ops.Reshape()(g.constant(data) if source == "a constant" else ops.Shape()(x), g.input("target", "int64[R]"))
+    g.output(y=y, negated=-y)
+    exe = og.compile(g)
+    for target in ([-1], [2, -1], [1, -1, 2]):
+        expected = (data if source == "a constant" else np.array(X.shape)).reshape(target)
+        out = exe.run({"x": X, "target": target})
+        np.testing.assert_array_equal(out["y"], expected, strict=True)
+        np.testing.assert_array_equal(out["negated"], -expected, strict=True)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_arena_that_could_not_grow_leaves_the_executable_usable(error, monkeypatch):
+    g = og.Graph()
+    g.output(y=ops.Abs()(-g.input("x", "int64[N]")))
+    exe, cpu = og.compile(g), find_device("cpu")
+    exe.run({"x": np.arange(10)})
+    empty = cpu.empty
+
+    def scarce(shape, dtype):
+        if dtype == np.uint8 and shape[0] > 8192:  # enough for 1,000 elements, but not for a quarter more
+            raise error
+        return empty(shape, dtype)
+
+    monkeypatch.setattr(cpu, "empty", scarce)
+    if error is KeyboardInterrupt:
+        with pytest.raises(KeyboardInterrupt):
+            exe.run({"x": np.arange(1000)})
+    for length in (1000, 10, 20):
+        assert exe.run({"x": np.arange(length)})["y"].tolist() == list(range(length))

@@ -11,6 +11,7 @@ import opgraph as og
 from opgraph import ops
 from opgraph.backends.cpu.native import kernel as native
 from opgraph.backends.cpu.native import library
+from opgraph.cli import main
 
 MODELS = pathlib.Path(__file__).parent / "data" / "models"
 
@@ -92,3 +93,12 @@ def test_whole_models(name, loaded):
     g, given = og.load(MODELS / f"{name}.onnx"), json.loads((MODELS / f"{name}.json").read_text())["bindings"]
     bindings = [{**binding, "batch": batch} for binding in given for batch in (1, 2, 40)]
     assert_nothing_loads(g, loaded, bindings)
+
+
+def test_the_command_fills_the_cache(tmp_path, loaded, capsys):
+    g = og.Graph()
+    g.output(y=ops.Softmax()(g.input("x", "float32[N, C]")))
+    og.save(g, tmp_path / "model.onnx")
+    assert main(["warm", str(tmp_path / "model.onnx")]) == 0
+    assert any("softmax" in name for name, *_ in loaded)
+    assert "model.onnx" in capsys.readouterr().out

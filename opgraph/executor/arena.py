@@ -6,8 +6,7 @@ import collections
 from collections.abc import Iterable
 
 from opgraph.backends.device import Array, Device
-from opgraph.dtypes import UINT8, DType
-from opgraph.errors import KernelError
+from opgraph.dtypes import DType
 from opgraph.passes.schedule import Block
 
 _ALIGNMENT = 256
@@ -42,14 +41,6 @@ class Arena:
             self._rooms[block], self._offsets[block] = room, ends[block.device]
             ends[block.device] += room
         return {device: end for device, end in ends.items() if end > len(self.memory.get(device, ()))}
-
-    def grow(self, device: Device, size: int) -> None:
-        self.memory.pop(device, None)  # first, so that the old and the new are never held together
-        try:
-            self.memory[device] = device.empty((size,), UINT8)
-        except (MemoryError, ValueError) as error:
-            self._rooms.clear()  # the next layout starts afresh, with nothing to spare
-            raise KernelError(f"cannot allocate {size:,} bytes on {device.name} for these shapes") from error
 
     def carve(self, block: Block, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> Array:
         """The array that starts `offset` bytes into a block."""

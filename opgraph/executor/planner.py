@@ -15,6 +15,7 @@ import attrs
 from opgraph.backends.choice import Candidates, failure
 from opgraph.backends.device import Array, Device, Stream
 from opgraph.backends.kernel import Chosen, Decline, Join, PendingOutput, TensorInfo
+from opgraph.dtypes import UINT8
 from opgraph.errors import KernelError
 from opgraph.executor.arena import Arena, aligned
 from opgraph.executor.calls import Call, bind_kernel, join_calls, nothing
@@ -97,7 +98,7 @@ class Planner:
 
         if not self.arena.has_room(_needs(segment, infos, kernels, buffers, launches)):
             old, buffers, launches = Plan.blank(segment), range(len(infos) - 1), range(len(kernels))  # all will move
-            self._make_room(segment, _needs(segment, infos, kernels, buffers, launches))
+            self._make_room(segment, list(_needs(segment, infos, kernels, buffers, launches)))
 
         plan = Plan(segment, infos, old.arrays[:], kernels, old.calls[:], old.joins[:], old.starts, old.batches[:])
         for number in buffers:
@@ -116,11 +117,22 @@ class Planner:
         self._latest[segment] = plan
         return plan
 
-    def _make_room(self, segment: Segment, needs: Iterable[tuple[Block, int]]) -> None:
-        for device, size in self.arena.lay_out(segment.blocks, needs).items():
+    def _make_room(self, segment: Segment, needs: Sequence[tuple[Block, int]]) -> None:
+        """Lay out the segment's blocks anew, in a larger arena if need be."""
+        arena, self.arena = self.arena, Arena()  # should this fail or be interrupted, the next layout starts afresh
+        is_fresh = not arena.memory
+        for device, size in arena.lay_out(segment.blocks, needs).items():
             self._plans.clear()  # they all point into the memory that is replaced
             self._latest.clear()
-            self.arena.grow(device, size)
+            arena.memory.pop(device, None)  # first, so that the old and the new are never held together
+            try:
+                arena.memory[device] = device.empty((size,), UINT8)
+            except (MemoryError, ValueError) as error:
+                if is_fresh:
+                    raise KernelError(f"cannot allocate {size:,} bytes on {device.name} for these shapes") from error
+                return self._make_room(segment, needs)  # a fresh arena has nothing to spare, and so may fit
+        self.arena = arena
+        return None
 
     def _array(self, buffer: Any, info: TensorInfo) -> Any:
         """A buffer's array; or for a "run" buffer, the function that makes it."""

@@ -84,7 +84,7 @@ class Placement:
         """Whether a built-in operator makes small values from sizes and constants, which infer can do on the host."""
         name, inputs = node.op.op_name, [tensor for tensor in node.inputs if tensor]
         if is_view and inputs[0] in self._from_sizes:
-            return node.is_settled and all(t in self._from_sizes or t.data is not None for t in inputs)
+            return node.is_settled
         return (
             node.is_settled
             and any(tensor in self._from_sizes and tensor.data is None for tensor in inputs)

@@ -109,5 +109,5 @@ def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor]) -> Segment:
         forgotten={thing for thing in done if isinstance(thing, Tensor)},
         by_rule=[step for step in steps if step.action == "rule"],
         unsettled=last,
-        without_formula=list(dict.fromkeys(b.tensor for b in buffers if b.tensor in ruled and b.storage != "constant")),
+        without_formula=list(dict.fromkeys(b.tensor for b in buffers if b.tensor in ruled and b.tensor.data is None)),
     )
