@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 
-def collapsed_axes(shape: Sequence[int], inputs: Sequence[Sequence[int]]) -> list[list[int]]:
-    """For each axis, innermost first: its size, and then each input's stride. The first axis's strides are 0 or 1.
+def collapsed_axes(
+    shape: Sequence[int], inputs: Sequence[Sequence[int]], wholes: Sequence[Sequence[int]] | None = None
+) -> list[list[int]]:
+    """For each axis, innermost first: its size, and then each input's stride. There is always at least one axis.
 
-    Neighbouring axes that every input treats alike become one. There is always at least one axis.
+    Neighbouring axes that every input treats alike become one. If the inputs are boxes in larger tensors, `wholes`
+    has the shapes of those; otherwise the first axis's strides are 0 or 1.
     """
     axes: list[list[int]] = []
-    passed, previous = [1] * len(inputs), None
     for axis in range(-1, -len(shape) - 1, -1):
         if shape[axis] == 1:
             continue
-        moving = [-axis <= len(given) and given[axis] != 1 for given in inputs]
-        if moving == previous:
+        strides = [
+            math.prod(whole[len(whole) + axis + 1 :]) if -axis <= len(given) and given[axis] != 1 else 0
+            for given, whole in zip(inputs, wholes or inputs)
+        ]
+        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1:]]:
             axes[-1][0] *= shape[axis]
         else:
-            axes.append([shape[axis], *[stride * moves for stride, moves in zip(passed, moving)]])
-        passed, previous = [stride * shape[axis] if moves else stride for stride, moves in zip(passed, moving)], moving
+            axes.append([shape[axis], *strides])
     return axes or [[1, *[0] * len(inputs)]]
