@@ -127,7 +127,8 @@ def test_what_cupy_lacks_is_said_to_be_cupys_lack(emulated):
         np.ones(3) * x
         xp.exp(x, where=m)
         xp.exp(x, out=np.empty((2, 3)))
-        xp.sum(np.ones(3))
+        xp.cumsum(np.ones(3))
+        xp.dot(np.ones(4), v)
         xp.sum(x, initial=0)
         xp.take(x, i, mode="clip")
         xp.take(x, i, out=xp.empty(3, "float64"))
@@ -235,6 +236,11 @@ def test_what_bfloat16_becomes(gpu, code, dtype):
 )
 def test_counts_transfers(emulated, code, uploads, downloads):
     assert attrs.astuple(evaluate(code, emulated.xp)[1]) == (uploads, downloads, 0)
+
+
+def test_a_function_that_only_calls_a_method_works_on_a_host_array(gpu):
+    product = gpu.xp.prod(np.array([2, 3]))
+    assert type(product) is np.int64 and product == 6
 
 
 def test_out_and_unconverted_arrays_come_back_themselves(gpu):

@@ -33,7 +33,12 @@ def test_every_function_that_numpy_shares_is_emulated():
 
 
 def test_each_difference_is_about_something_that_cupy_has():
-    for name in (*differences.DOWNLOADS, *differences.NO_BFLOAT16, *differences.BFLOAT16_BECOMES):
+    for name in (
+        *differences.DOWNLOADS,
+        *differences.NO_BFLOAT16,
+        *differences.BFLOAT16_BECOMES,
+        *differences.WORK_ON_THE_HOST,
+    ):
         assert name in api.FUNCTIONS or f"ndarray.{name}" in api.FUNCTIONS
     for name, corrected in re.findall(r"(\S+)\((.*?)\)", differences.PARAMETERS):
         known = {p for both in {name, f"ndarray.{name}"} & {*api.FUNCTIONS} for p in entry(both).signature.parameters}

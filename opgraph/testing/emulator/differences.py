@@ -41,6 +41,14 @@ PARAMETERS = """
     ndarray.astype(casting-, subok-) packbits(axis-) unpackbits(axis-)
 """
 
+# These only call methods of their first argument, so on NumPy arrays alone they give NumPy's own result.
+WORK_ON_THE_HOST = frozenset(
+    """
+    amax amin argpartition argsort choose clip copy diagonal dot flip fliplr flipud matrix_transpose max mean min
+    partition permute_dims prod ravel reshape rot90 sort squeeze std sum swapaxes take trace transpose var
+    """.split()
+)
+
 # How many times a function waits for a value from the device.
 DOWNLOADS = {
     **dict.fromkeys(

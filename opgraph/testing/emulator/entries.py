@@ -41,6 +41,10 @@ class Entry:
                 raise TypeError(
                     f"{self.name}: {error}; CuPy takes {self.signature}".replace("Ellipsis", "...")
                 ) from None
+            values = [*given.values()]
+            is_on_host = values and isinstance(values[0], np.ndarray) and to_memory(values) is values
+            if is_on_host and self.name in differences.WORK_ON_THE_HOST:
+                return getattr(np, self.name)(*args, **kwargs)
             required: list[Any] = []
             optional: dict[str, Any] = {}
             for name, value in given.items():
@@ -55,7 +59,7 @@ class Entry:
                     optional[name] = self._unwrap(name, value)
             record(downloads=self.downloads)
             with np.errstate(all="ignore"):
-                return to_device(compute(*required, **optional), [*given.values()])
+                return to_device(compute(*required, **optional), values)
 
         function.__name__ = function.__qualname__ = self.name
         return function
