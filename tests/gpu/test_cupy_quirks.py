@@ -10,9 +10,9 @@ from ml_dtypes import bfloat16
 
 import opgraph as og
 from opgraph import ops
+from opgraph.backends.device import find_device
 from opgraph.backends.gpu import CudaKernel, compiler, nvrtc
 from opgraph.backends.gpu.device import GpuDevice
-from opgraph.backends.gpu.feeds import home_of
 from opgraph.errors import DeviceError, FeedError, KernelError
 
 X = np.array([[1, -2], [3, 0.5]], "float32")
@@ -87,7 +87,9 @@ def test_a_pinned_feed_has_been_read_when_a_run_returns(emulated):
 def test_managed_memory_is_on_the_gpu(emulated):
     managed = Foreign(emulated.upload(X))
     managed.__dlpack_device__ = lambda: (13, 0)
-    assert home_of(managed) == "gpu-emulated" and home_of(Foreign(X)) is None
+    assert isinstance(ops.Relu()(managed), emulated.xp.ndarray)
+    with pytest.raises(FeedError, match="on a GPU"):
+        find_device("cpu").adopt(managed)
     assert compiled(emulated, ops.Relu(), X).run({"x0": managed})["y0"].get().tolist() == [[1, 0], [3, 0.5]]
 
 
@@ -129,6 +131,7 @@ def test_a_card_that_is_newer_than_nvrtc_runs_the_array_kernel(emulated, monkeyp
     monkeypatch.setattr(cupy.cuda, "Device", lambda: SimpleNamespace(compute_capability="990"))
     monkeypatch.setitem(compiler._TARGETS, emulated.xp.ndarray, compiler.Target(emulated.xp, nvrtc.compile_for_gpu))
     executable = compiled(emulated, ops.ArgMaxWithValue(axis=1), X)
+    executable.warm_up()
     assert executable.run({"x0": X})["y1"].tolist() == [1, 3]
     assert "cuda declined: NVRTC 13.0 cannot compile for this card, which is sm_990" in executable.explain()
 
