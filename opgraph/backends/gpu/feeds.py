@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraph.errors import FeedError
-
 _DLPACK_ON_GPU = (2, 13)  # kDLCUDA, and kDLCUDAManaged, which the host could read before the GPU has written it
 
 
@@ -14,8 +12,8 @@ def home_of(tensor: Any) -> str | None:
     if hasattr(tensor, "__dlpack_device__"):
         try:
             on_gpu = tensor.__dlpack_device__()[0] in _DLPACK_ON_GPU
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise FeedError(f"cannot use this {type(tensor).__name__} as a tensor: {error}") from error
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            return None  # the host's reader then refuses it, with the input's name
     else:
         on_gpu = hasattr(tensor, "__cuda_array_interface__")
     return getattr(tensor, "__opgraph_device__", "gpu") if on_gpu else None
