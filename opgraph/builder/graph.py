@@ -56,14 +56,6 @@ class Graph:
         self._views: dict[Node, NodeView] = {}
 
     @property
-    def is_formula(self) -> bool:
-        return self.is_in_rule
-
-    @is_formula.setter
-    def is_formula(self, value: bool) -> None:
-        self.is_in_rule = value
-
-    @property
     def nodes(self) -> tuple[NodeView, ...]:
         """The nodes in order: each comes after those that it reads."""
         for node in self.draft.nodes:
@@ -288,11 +280,9 @@ def graph_of(inputs: Iterable[Any]) -> Graph | None:
 
 
 def _holds_sizes(x: Any) -> bool:
-    return (
-        any(isinstance(item, Expr | Real | Value) for item in x)
-        if isinstance(x, list | tuple)
-        else isinstance(x, _SYMBOLIC)
-    )
+    if isinstance(x, list | tuple):
+        return any(isinstance(item, Expr | Real | Value) for item in x)
+    return isinstance(x, _SYMBOLIC)
 
 
 def _holds_floats(x: Any) -> bool:
@@ -318,6 +308,3 @@ def build_expansion(knowledge: Knowledge, op: Primitive, inputs: Sequence[Tensor
     answer = op.expand(g, *(tensor and g._value(g.draft.adopt(tensor)) for tensor in inputs))
     results = answer if isinstance(answer, tuple | list) else [answer]
     return Body(tuple(g.draft.nodes), tuple(g._own(result, "what expand returns") for result in results))
-
-
-expand_formula = build_expansion
