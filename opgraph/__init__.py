@@ -4,10 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from opgraph import _wiring, dims, dtypes, numpy, ops, registry  # noqa: F401
-from opgraph.autodiff import grad
+from opgraph.autodiff import grad, value_and_grad
+from opgraph.backends.device import Device, Stream, register_device
 from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
 from opgraph.builder import Graph, Value
+from opgraph.editing import cost, rewrite, simplify
 from opgraph.errors import (
     DeviceError,
     FeedError,
@@ -51,6 +53,7 @@ registry.plugins.enable()  # last, since they will import this package
 __all__ = [
     "Context",
     "Decline",
+    "Device",
     "DeviceError",
     "Executable",
     "FeedError",
@@ -69,6 +72,7 @@ __all__ = [
     "Requirement",
     "RequirementError",
     "SpecError",
+    "Stream",
     "TensorInfo",
     "TensorType",
     "UndecidedError",
@@ -76,6 +80,7 @@ __all__ = [
     "Value",
     "compile",
     "cond",
+    "cost",
     "dims",
     "dtypes",
     "fori_loop",
@@ -84,11 +89,15 @@ __all__ = [
     "load",
     "numpy",
     "ops",
+    "register_device",
     "register_kernel",
     "register_op",
     "registry",
+    "rewrite",
     "save",
     "scan",
+    "simplify",
     "trace",
+    "value_and_grad",
     "while_loop",
 ]
