@@ -29,6 +29,18 @@ class MissingAttributeError(GraphError, AttributeError):
     """A value lacks an attribute. `hasattr` needs an AttributeError."""
 
 
+class ScalarError(GraphError, TypeError):
+    """A scalar has no length and no items. `np.iterable` needs a TypeError."""
+
+
+class _Shape(SymbolicShape):
+    __slots__ = ()
+
+    def __contains__(self, size: object) -> bool:
+        """`None in x.shape` is how array API code asks whether a size is unknown."""
+        return size is None or super().__contains__(size)
+
+
 def numpy_function(name: str) -> Callable[..., Any]:
     """The version of a NumPy function that adds nodes."""
     if name not in NUMPY:
@@ -98,7 +110,7 @@ class Value:
             raise InferenceError(f"the rank of {self.name} is unknown") from RankUnknown()
         self.graph.draft.shapes_were_read = True
         note_graph(self.graph)  # so that `ops.Range()(0, x.shape[0], 1)` finds its graph
-        return shape if self.tensor.type.is_static else SymbolicShape(shape)
+        return shape if self.tensor.type.is_static else _Shape(shape)
 
     @property
     def ndim(self) -> int:
@@ -208,12 +220,11 @@ class Value:
     __hash__ = object.__hash__
 
     def __len__(self) -> int:
-        if not self.known_shape:
-            raise GraphError(f"{self.name} is a scalar, so it has no length and no items")
-        return operator.index(self.known_shape[0])
+        return operator.index(self._length())
 
     def __iter__(self) -> Iterator[Value]:
-        return map(self.__getitem__, range(len(self)))
+        """The length is asked for with the first item, since `np.iterable` only tests for an iterator."""
+        return (self[i] for length in [self._length()] for i in range(length))
 
     def __bool__(self) -> bool:
         if self.tensor.data is None or self.tensor.data.size != 1 or self.graph.assumptions:
@@ -264,6 +275,11 @@ class Value:
             if hasattr(np.ndarray, name):
                 raise MissingAttributeError(f"numpy.ndarray.{name} is not supported on the values of a graph")
             raise AttributeError(f"a value has no attribute {name!r}", name=name, obj=self)
+
+    def _length(self) -> Size:
+        if not self.known_shape:
+            raise ScalarError(f"{self.name} is a scalar, so it has no length and no items")
+        return self.known_shape[0]
 
     def _known_data(self, wanted: str) -> np.ndarray[Any, Any]:
         """The elements, if no run can change them."""

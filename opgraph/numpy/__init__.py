@@ -9,7 +9,7 @@ from typing import Any as _Any
 
 from opgraph.builder.value import NUMPY as _NUMPY
 from opgraph.builder.value import MissingAttributeError as _MissingAttributeError
-from opgraph.numpy import differences, elementwise, products, statistics, ufuncs, updating  # noqa: F401
+from opgraph.numpy import differences, elementwise, products, special_functions, statistics, ufuncs, updating  # noqa: F401
 
 from opgraph.numpy import standard  # isort: skip  (it lists what the others have registered)
 

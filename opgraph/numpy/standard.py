@@ -65,19 +65,23 @@ class NamespaceInfo:
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
 
+def _extension(name: str) -> types.SimpleNamespace:
+    prefix = f"{name}."
+    return types.SimpleNamespace(**{key.removeprefix(prefix): f for key, f in NUMPY.items() if key.startswith(prefix)})
+
+
 NUMPY.update({alias: NUMPY[name] for alias, name in ALIASES.items()})
 NUMPY["can_cast"] = lambda from_, to, casting="safe", like=None: np.can_cast(_dtype_of(from_), to, casting)
 
 NAMES: dict[str, Any] = {
-    **{name: function for name, function in NUMPY.items() if name.isidentifier() and not name.startswith("_")},
+    **{name: function for name, function in NUMPY.items() if name.isidentifier() and hasattr(np, name)},
     **{name: getattr(np, name) for name in ("e", "inf", "nan", "newaxis", "pi")},
     **{dtype.name: dtype.type for dtype in dtypes.ALL},
     "finfo": lambda type: ml_dtypes.finfo(_dtype_of(type)),  # type: ignore[no-untyped-call]
     "iinfo": lambda type: np.iinfo(_dtype_of(type)),
     "isdtype": isdtype,
-    "linalg": types.SimpleNamespace(
-        **{name.removeprefix("linalg."): function for name, function in NUMPY.items() if name.startswith("linalg.")}
-    ),
+    "linalg": _extension("linalg"),
+    "special": _extension("special"),
     "__array_api_version__": VERSIONS[-1],
     "__array_namespace_info__": NamespaceInfo,
 }

@@ -45,7 +45,7 @@ _ORDER = {"less": "Less", "less_equal": "LessOrEqual", "greater": "Greater", "gr
 _COMPARISONS = (*_ORDER, "equal", "not_equal")
 
 
-def _define(name: str, body: _Body, like: np.ufunc | None = None) -> None:
+def define(name: str, body: _Body, like: np.ufunc | None = None) -> None:
     """Register a ufunc. `like` gives the promotion of one that NumPy lacks."""
     ufunc = like or getattr(np, name)
 
@@ -68,7 +68,7 @@ def _define(name: str, body: _Body, like: np.ufunc | None = None) -> None:
 
 
 def _ufunc(body: _Body) -> _Body:
-    _define(body.__name__.strip("_"), body)
+    define(body.__name__.strip("_"), body)
     return body
 
 
@@ -150,11 +150,7 @@ _SHORT: dict[str, _Body] = {
     "modf": lambda x: (_copysign(where(is_inf(x), 0, x - NUMPY["trunc"](x)), x), NUMPY["trunc"](x)),
 }
 for _name, _body in _SHORT.items():
-    _define(_name, _body)
-
-# SciPy's special functions are ufuncs too.
-_define("erf", functools.partial(apply, "Erf"), like=np.exp)
-_define("expit", functools.partial(apply, "Sigmoid"), like=np.exp)
+    define(_name, _body)
 
 
 def _divisor(b: Value) -> Value:

@@ -29,7 +29,8 @@ class Call:
     def kind(self) -> Hashable:
         """Equal for calls that one trace can serve, unless it branched on a size."""
         return self.structure, *(
-            (dtype_of(x), len(x.shape)) if place in self.arrays else _identity(x) for place, x in enumerate(self.leaves)
+            (dtype_of(x), len(x.shape)) if place in self.arrays else identity_of(x)
+            for place, x in enumerate(self.leaves)
         )
 
     @property
@@ -74,7 +75,7 @@ def dtype_of(array: Any) -> DType:
         raise FeedError(f"an argument cannot be traced: {error}") from None
 
 
-def _identity(x: Any) -> tuple[Any, Any]:
+def identity_of(x: Any) -> tuple[Any, Any]:
     """Equal only for arguments that act alike: 1 is not True, 0.0 is not -0.0, and NaN is itself."""
     try:
         hash(x)

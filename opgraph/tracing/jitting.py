@@ -18,12 +18,13 @@ from opgraph.dims import Condition, Truth, negate
 from opgraph.errors import GraphError, UndecidedError
 from opgraph.executor import Executable, compile
 from opgraph.numpy.operands import building
-from opgraph.tracing.calls import Call, dtype_of
+from opgraph.tracing.calls import Call, dtype_of, identity_of
 from opgraph.tracing.sharing import Sharing, compared_symbols, shared_in, with_shared
 from opgraph.tracing.tracer import Question, set_outputs, tracing
 from opgraph.tracing.trees import LEAF, Structure, unflatten
 
 _KEPT = 256  # sets of argument types, traces for each, and shapes that lead straight to an executable
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, device: str | None = None, **options: Any) -> Any:
@@ -62,16 +63,21 @@ class Jitted:
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         """Written for the warm call on tiny NumPy arrays, where every step shows."""
-        key: tuple[Any, ...] = ()
-        for x in arguments:
-            if type(x) is not np.ndarray:
+        key: tuple[Any, ...] = tuple(keywords) if keywords else ()
+        arrays = []
+        for x in (*arguments, *keywords.values()) if keywords else arguments:
+            if type(x) is np.ndarray or isinstance(x, np.number):
+                key += x.dtype, x.shape
+                arrays.append(x)
+            elif type(x) in _PLAIN:
+                key += (identity_of(x),)
+            else:
                 return self._call_generally(arguments, keywords)
-            key += x.dtype, x.shape
         ready = self._ready.get(key)
-        if ready is None or keywords:
-            return self._call_generally(arguments, keywords, None if keywords else key)
+        if ready is None:
+            return self._call_generally(arguments, keywords, key)
         call, result = ready
-        return call(arguments)[0] if result is LEAF else unflatten(result, call(arguments))
+        return call(arrays)[0] if result is LEAF else unflatten(result, call(arrays))
 
     def graph(self, /, *arguments: Any, **keywords: Any) -> Graph:
         """The graph that a call with these arguments runs."""
