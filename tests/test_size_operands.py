@@ -94,7 +94,7 @@ def test_a_float_of_sizes_is_what_python_gives(x, compute):
         lambda n: np.int64(3) * n - np.int32(1),
         lambda n: np.int64(20) // (n + 1),
         lambda n: np.maximum(n, 3) + np.minimum(4, n) + np.square(n),
-        lambda n: np.prod((n, 2, n)),
+        lambda n: np.prod((n, 2, n)) + np.prod(n) + np.max(n),
         lambda n: math.ceil(n / 3) + math.floor(7 / (n + 1)),
         lambda n: round(n) ** np.int64(2) + sum(divmod(n, 3)),
     ],
@@ -138,6 +138,7 @@ def test_inputs_go_by_name(x):
     ("act", "message"),
     [
         (lambda x: ops.Sub()(x, a=x), "got the input a twice"),
+        (lambda x: ops.Sub(self=1), "has no attribute 'self'"),
         (lambda x: ops.Sub()(b=x), "but a is missing"),
         (lambda x: ops.Gather()(x, indexes=[0]), "did you mean 'indices'"),
         (lambda x: ops.Gather()(x, [0], axis=0), r"axis is an attribute, so write Gather\(axis=...\)"),

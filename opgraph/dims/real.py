@@ -50,6 +50,8 @@ def float_operator(ufunc: np.ufunc, *operands: Any) -> Any:
 
 def apply_ufunc(_: object, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """`__array_ufunc__` of sizes and their floats. With an array among the inputs, the result is a graph's value."""
+    if method == "reduce" and ufunc in _WHOLE and all(option is None for option in options.values()):
+        return inputs[0]  # as in np.prod(size), of a scalar
     if method != "__call__" or options:
         return NotImplemented
     inputs = tuple(x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in inputs)

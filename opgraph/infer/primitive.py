@@ -74,7 +74,7 @@ class Primitive:
         cls.op_name = cls.__name__
         attrs.define(cls, frozen=True, kw_only=True, slots=False, init=False, eq=False, repr=False, auto_attribs=True)
 
-    def __init__(self, *positional: Any, **attributes: Any) -> None:
+    def __init__(self, /, *positional: Any, **attributes: Any) -> None:
         converters, required = _attributes_of(cast(Any, type(self)))
         if positional:
             raise InferenceError(f"{self.op_name} takes attributes by keyword, then inputs: {self.op_name}(...)(x)")
