@@ -52,9 +52,11 @@ def _cut(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def _may_ask(node: Node | None) -> bool:
+    """Whether a rule may want values when it runs again. One that was put off has not yet got as far as asking."""
     if node is None or node.is_settled:
         return False
-    return bool(node.wanted or node.op.infers_tensors or any(x and x.type.shape is None for x in node.inputs))
+    is_put_off = any(tensor and tensor.type.shape is None for tensor in (*node.inputs, *node.outputs))
+    return bool(node.wanted or node.op.infers_tensors or is_put_off)
 
 
 def _keep_out_of_arena(parts: Sequence[Sequence[Step]]) -> None:
