@@ -158,7 +158,7 @@ def a_mutated_input_on_the_gpu(right):
     kernel(lambda xp, op, x: xp.maximum(x, 0, out=None if right else x), device="gpu")
 
 
-@planted("repeatable", "runs again", MATRIX)
+@planted("repeatable", "runs again", MATRIX, skip="kernel unchanged")
 def a_running_maximum_left_from_the_previous_launch(right):
     class RowMax(og.KernelMod):
         def resize(self, inputs, outputs):
@@ -173,7 +173,7 @@ def a_running_maximum_left_from_the_previous_launch(right):
     kernel(RowMax)
 
 
-@planted("repeatable", "keeps state", VECTOR)
+@planted("repeatable", "keeps state", VECTOR, skip="kernel unchanged")
 def a_result_kept_from_the_first_launch(right):
     class Cached(og.KernelMod):
         result = None
@@ -391,7 +391,7 @@ def test_a_formula_has_its_gradient_checked():
     ("rule", "words"),
     [
         (lambda self, g, dy, y, x: dy.no_such_thing, "its gradient rule fails"),
-        (lambda self, g, dy, y, x: dy * np.cos(x), "values of a graph, not arrays"),
+        (lambda self, g, dy, y, x: dy * np.fft.fft(x), "numpy.fft.fft is not supported"),
         (lambda self, g, dy: dy, "grad must take"),
         (lambda self, g, dy, y, x: (dy, dy), "grad must give"),
         (lambda self, g, dy, y, x: 1.0, "must be a value"),
@@ -561,8 +561,8 @@ def test_the_command_finds_specs_beside_the_module(command, tmp_path):
 
 
 def test_the_command_says_how_to_give_a_missing_attribute(command):
-    status, output = command(source=TOP_GAP.replace("axis: int = -1", "axis: int"))
-    assert status == 1 and "add --op TopGap --attr axis=VALUE" in output
+    status, output = command(source=TOP_GAP.replace("axis: int = -1", "axis: int = -1\n    label: str"))
+    assert status == 1 and "add --op TopGap --attr label=VALUE" in output
 
 
 def test_the_command_checks_kernels_added_to_a_built_in(command):

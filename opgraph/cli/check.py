@@ -7,13 +7,16 @@ import sys
 import tomllib
 from collections.abc import Container
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
 from opgraph import registry
 from opgraph.cli.importing import import_user_module
 from opgraph.errors import InferenceError, OpGraphError, SpecError, printable
+
+if TYPE_CHECKING:
+    from opgraph.testing.verdicts import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,20 +30,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", action="append", help="run only this device's kernels; may be repeated")
     parser.add_argument("--examples", type=int, default=200, metavar="N", help="for each operator (default: 200)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="draw other examples")
+    parser.add_argument("--tolerance", type=float, metavar="X", help="the relative error allowed, such as 1e-3")
+    parser.add_argument("--skip", action="append", default=[], metavar="CHECK", help="leave it out; may be repeated")
+    parser.add_argument("--surrogate", metavar="OP", help="the gradient must be this operator's, such as Identity's")
     parser.add_argument("-v", "--verbose", action="store_true", help="print each operator's whole report")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from opgraph.testing.checking import check_op
+    from opgraph.testing.controls import Controls
     from opgraph.testing.spec_finding import cases_in
 
+    controls = Controls(arguments.tolerance, arguments.skip, arguments.surrogate)
     attributes = dict(map(_attribute, arguments.attr))
     names = _operators_of(arguments.module)
     names = [registry.lookup(name).name for name in arguments.op] if arguments.op else names
     if not names:
         raise SpecError(f"{arguments.module} registers no operator and no kernel")
-    if len(names) > 1 and (arguments.input or attributes):
-        raise SpecError(f"--input and --attr describe one operator; pick one of {', '.join(names)} with --op")
+    if len(names) > 1 and (arguments.input or attributes or controls.surrogate):
+        flags = "--input, --attr and --surrogate"
+        raise SpecError(f"{flags} describe one operator; pick one of {', '.join(names)} with --op")
     with_specs = [name for name in names if arguments.specs and cases_in(arguments.specs, name)]
     if arguments.specs and not with_specs:
         raise SpecError(f"{', '.join(map(str, arguments.specs))}: no spec there is for {' or '.join(names)}")
@@ -55,17 +64,24 @@ def run(arguments: argparse.Namespace) -> int:
                 devices=arguments.device,
                 examples=arguments.examples,
                 seed=arguments.seed,
+                **attrs.asdict(controls),
             )
         except OpGraphError as error:
             failed += 1
             hint = _attribute_hint(name, attributes) if isinstance(error, InferenceError) else ""
-            print(printable(f"FAIL {name}: {error}{hint}"), flush=True)
+            specs = getattr(error, "specs", "")
+            print(printable(f"FAIL {name}{f' ({specs})' * bool(specs)}: {error}{hint}"), flush=True)
         else:
-            skipped = "".join(f"\n     not run: {what}: {why}" for what, why in report.skipped.items())
-            brief = f"{name}: {report.examples} examples; {report.kernel_summary}; gradient {report.gradient}{skipped}"
-            print(printable(f"ok   {report if arguments.verbose else brief}"), flush=True)
+            print(printable(f"ok   {report if arguments.verbose else _brief(report)}"), flush=True)
     print(f"{len(names) - failed} passed, {failed} failed")
     return 1 if failed else 0
+
+
+def _brief(report: Report) -> str:
+    parts = [f"{report.examples} examples", report.kernel_summary, f"gradient {report.gradient}"]
+    lines = [f"{report.op}: {'; '.join(parts)}; {report.specs or 'no spec'}"]
+    lines += [f"not run: {what}: {why}" for what, why in report.skipped.items()]
+    return "\n     ".join(lines + [f"unchecked: {what}: {why}" for what, why in report.unchecked.items()])
 
 
 def _operators_of(module: str) -> list[str]:

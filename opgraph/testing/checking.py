@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from attrs import evolve
 
 from opgraph import registry
 from opgraph.errors import RegistryError, SpecError
 from opgraph.infer import Primitive
 from opgraph.ir import TensorType
+from opgraph.testing.attribute_values import attribute_defaults
 from opgraph.testing.checker import Checker
+from opgraph.testing.controls import Controls
 from opgraph.testing.finding import find_cases
 from opgraph.testing.spec_text import tensor_text
 from opgraph.testing.verdicts import Report
@@ -33,12 +36,19 @@ def check_op(
     devices: str | Sequence[str] | None = None,
     examples: int = 200,
     seed: int = 0,
+    tolerance: float | None = None,
+    skip: str | Sequence[str] = (),
+    surrogate: str | Callable[..., Any] | None = None,
 ) -> Report:
     """Try an operator on drawn sizes and awkward values, and raise a `CheckError` with the smallest failure.
 
     `op` is a name, a class, or an instance with its attributes. Give a type for each input, as in a spec:
     `check_op("Take", "float32[N, C]", "int64[K] in 0..N")`. With none, the operator's specs are used, or else a guess.
     `reference` is a NumPy function of the inputs that gives the right results. The same seed draws the same examples.
+
+    The other dtypes that it declares, its optional inputs and the attributes that are not given are tried too.
+    `tolerance` is the relative error allowed, and `skip` names checks to leave out. A `surrogate` is a function of the
+    inputs, or an operator's name, whose slopes the gradient must have in place of the operator's own.
     """
     __tracebackhide__ = True
     name, attributes = _name_and_attributes(op, attrs or {})
@@ -48,13 +58,15 @@ def check_op(
     if reference is not None and not callable(reference):
         raise SpecError(f"reference must be a function of the inputs, not {reference!r:.80}")
     texts = [_type_text(type) for given in (*types, inputs) for type in _several(given)]
-    checker = Checker(name, None if devices is None else _several(devices), reference)
+    controls = Controls(tolerance, skip, surrogate)
+    checker = Checker(name, None if devices is None else _several(devices), reference, attributes)
     paths = None if specs is None else [Path(path) for path in _several(specs)]
-    cases, source = find_cases(name, texts, attributes, outputs, paths)
-    error = checker.run(cases, examples, seed)
-    if error:
+    found = find_cases(name, texts, attributes, outputs, paths)
+    cases = [evolve(case, controls=controls.over(case.controls)) for case in found.cases]
+    if error := checker.run(cases, examples, seed):
+        error.specs = found.specs
         raise error from error.__cause__
-    return checker.report(source)
+    return checker.report(found)
 
 
 def _several(one_or_more: Any) -> Sequence[Any]:
@@ -71,8 +83,8 @@ def _name_and_attributes(op: Any, given: Mapping[str, Any]) -> tuple[str, dict[s
         raise SpecError(f"check_op takes an operator's name, its class or an instance, not {op!r:.80}")
     if "signature" not in vars(inferer):
         raise RegistryError(f"{inferer.__name__} is not registered; decorate it with @og.register_op(name)")
-    changed = [] if op is inferer else [text.partition("=")[0].strip() for text in op.format_attributes()]
-    return inferer.op_name, {name: getattr(op, name) for name in changed} | dict(given)
+    names = () if op is inferer else vars(op).get("_given", attribute_defaults(inferer))  # a loaded one has them all
+    return inferer.op_name, {name: getattr(op, name) for name in names} | dict(given)
 
 
 def _type_text(type: Any) -> str:

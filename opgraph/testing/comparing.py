@@ -1,7 +1,8 @@
-"""When two results agree."""
+"""Whether two arrays agree, to a tolerance that depends only on their dtype."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -16,20 +17,23 @@ from opgraph.dtypes import DType
 _TOLERANCE = {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2, dtypes.FLOAT32: 2e-5, dtypes.FLOAT64: 1e-7}
 
 
-def difference(actual: HostArray, expected: HostArray, noise: float = 0) -> str | None:
-    """Where two arrays of one shape differ by more than rounding, if they do. NaN equals NaN.
+def tolerance_of(dtype: DType, wanted: float | None = None) -> float:
+    """The relative error allowed in a float dtype: its usual one, or the one `wanted` if the dtype can meet that."""
+    return _TOLERANCE[dtype] if wanted is None else max(wanted, 4 * float(_info(dtype).eps))
 
-    Floats may also differ by `noise`. If that is infinite, they are not compared.
-    """
+
+def difference(actual: HostArray, expected: HostArray, tolerance: float | None = None) -> str | None:
+    """Where two arrays of one shape differ by more than the tolerance, relative and absolute. NaN equals NaN."""
     agree: Any = actual == expected
-    if actual.dtype in _TOLERANCE and not agree.all():
-        if noise == math.inf:
-            return None
-        tolerance = _TOLERANCE[actual.dtype]
+    if actual.dtype in dtypes.FLOATS and not agree.all():
+        allowed = tolerance_of(actual.dtype, tolerance)
         with np.errstate(all="ignore"):
-            agree = np.isclose(
-                actual.astype(float), expected.astype(float), tolerance, max(tolerance, noise), equal_nan=True
-            )
+            agree = np.isclose(actual.astype(float), expected.astype(float), allowed, allowed, equal_nan=True)
+    return first_disagreement(actual, expected, agree)
+
+
+def first_disagreement(actual: HostArray, expected: HostArray, agree: Any) -> str | None:
+    """Words for the first element at which `agree` is false, if there is one."""
     if agree.all():
         return None
     index = tuple(np.argwhere(np.logical_not(agree))[0].tolist())
@@ -38,21 +42,27 @@ def difference(actual: HostArray, expected: HostArray, noise: float = 0) -> str 
 
 def float_range(dtype: DType) -> tuple[float, float]:
     """The smallest normal number, and the largest finite one."""
-    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    return float(info.tiny), float(info.max)
+    return float(_info(dtype).tiny), float(_info(dtype).max)
 
 
-def rounding_noise(arrays: Iterable[HostArray]) -> float:
-    """How far the order of sums may move a result, given the magnitude and the number of the floats involved.
+def may_overflow(arrays: Iterable[HostArray]) -> bool:
+    """Whether a float is so large that a sum or a square may overflow in one order of operations and not another."""
+    return any(peak(array) > math.sqrt(float_range(array.dtype)[1]) for array in arrays if array.dtype in dtypes.FLOATS)
 
-    It is infinite if one of them is so large that a sum or a square may overflow in one order and not in another.
-    """
-    noise = 0.0
-    for array in arrays:
-        if array.dtype in _TOLERANCE:
-            magnitudes = np.abs(array.astype(float))
-            peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
-            if peak > math.sqrt(float_range(array.dtype)[1]):
-                return math.inf
-            noise = max(noise, _TOLERANCE[array.dtype] * max(peak / 2, 1) * max(math.sqrt(array.size) / 16, 1))
-    return noise
+
+def peak(array: HostArray) -> float:
+    """The largest finite magnitude, or 0."""
+    magnitudes = np.abs(array.astype(float))
+    return float(np.max(magnitudes, initial=0, where=np.isfinite(magnitudes)))
+
+
+def typical(array: HostArray) -> float:
+    """The median of the magnitudes that are finite and not 0, or 0."""
+    magnitudes = np.abs(array.astype(float)).ravel()
+    counted = np.sort(magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)])
+    return float(counted[counted.size // 2]) if counted.size else 0.0
+
+
+@functools.cache
+def _info(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]

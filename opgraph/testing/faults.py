@@ -1,8 +1,7 @@
-"""How a failed check is told, and how it differs from a refusal."""
+"""How a failed check is told, and how it differs from a refusal. Errors are sorted by their classes alone."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from opgraph.backends.device import HostArray
@@ -39,14 +38,11 @@ def python_error(error: BaseException) -> BaseException | None:
 
 def is_refusal(error: OpGraphError) -> bool:
     """Whether the rule or the kernel turned the data down on purpose."""
-    is_plain = all(
-        type(cause) is KernelError or isinstance(cause, InferenceError | FeedError) for cause in _causes(error)
-    )
-    return is_plain and "the operator's rule says" not in str(error)
+    return all(type(cause) is KernelError or isinstance(cause, InferenceError | FeedError) for cause in _causes(error))
 
 
 def without_origin(error: OpGraphError) -> str:
-    """The line that built the node is the checker's caller, which tells nothing."""
+    """The message less the line that built the node, which is the checker's and tells nothing."""
     return str(error).split("\n  at ")[0]
 
 
@@ -60,16 +56,15 @@ def lacks_toolchain(device: str, error: OpGraphError) -> bool:
 
 
 def crash(label: str, device: str, error: OpGraphError) -> Fault:
-    """An error that is no refusal, told of the kernel that `label` names."""
-    what, names_kernel = re.subn(r"^the kernel '.*?' ", "", without_node(error))
-    check = "types" if "the operator's rule says" in what else "runs"
-    if re.search(r"read-?only", what):  # as NumPy and Numba put it
-        check = "inputs untouched"
-    advice = _advice(device, python_error(error)) if check == "runs" else ""
-    return Fault(check, f"{label} {what}{advice}" if names_kernel else f"{label} fails: {what}{advice}")
+    """The fault for an error that is no refusal, in the kernel that `label` names."""
+    if wrong := next((cause for cause in _causes(error) if isinstance(cause, WrongResult)), None):
+        return Fault("types", f"{label} {wrong}")
+    if raised := python_error(error):
+        return Fault("runs", f"{label} raised {type(raised).__name__}: {raised}{_advice(device, raised)}")
+    return Fault("runs", f"{label} fails: {without_node(error)}")
 
 
-def _advice(device: str, raised: BaseException | None) -> str:
+def _advice(device: str, raised: BaseException) -> str:
     if isinstance(raised, ValueError | LookupError | ArithmeticError | AssertionError):
         return "\n  If such inputs are not allowed, refuse sizes with ctx.require, and values with stream.fail_if."
     if isinstance(raised, TypeError) and device != "cpu":

@@ -15,6 +15,7 @@ from opgraph.backends.device import HostArray
 from opgraph.builder import Graph
 from opgraph.dims import Binding
 from opgraph.dtypes import DType
+from opgraph.infer.primitive import defines
 from opgraph.testing.comparing import float_range
 from opgraph.testing.spec_file import Case, TensorSpec
 from opgraph.testing.spec_types import input_specs
@@ -74,9 +75,11 @@ def data_inputs(g: Graph) -> set[str]:
     """The inputs of a graph of one node that may hold anything: not sizes, axes, counts or indices."""
     node = g.draft.nodes[-1]
     op, names = node.op, set()
+    decides_no_shape = not node.unknowns and all(y.type.shape is not None for y in node.outputs)
+    deciding = () if decides_no_shape and defines(op, "infer_values") else node.wanted
     for index, tensor in enumerate(node.inputs):
         input = op.signature.input_at(index)
-        if tensor is None or index in node.wanted or input.name in op.host_inputs:
+        if tensor is None or index in deciding or input.name in op.host_inputs:
             continue
         if tensor.type.dtype in dtypes.FLOATS:
             names.add(tensor.name)

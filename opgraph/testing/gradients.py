@@ -2,186 +2,235 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
-from opgraph.autodiff import grad
-from opgraph.backends.device import HostArray, find_device
 from opgraph.builder import Graph
-from opgraph.builder.copier import Copier
 from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, DType
-from opgraph.errors import GradientError, OpGraphError
-from opgraph.executor import compile
-from opgraph.infer import Primitive
-from opgraph.ir import Tensor
-from opgraph.ir.program import computed_by
-from opgraph.testing.comparing import rounding_noise
+from opgraph.errors import GradientError, NoKernelError, OpGraphError, SpecError
+from opgraph.testing.comparing import may_overflow, peak, typical
+from opgraph.testing.derivative import Arrays, Derivative, weights_for
+from opgraph.testing.yardstick import ordinary
 
 _STEP_AND_TOLERANCE = {FLOAT64: (1e-6, 1e-5), FLOAT32: (2e-3, 2e-2)}
-_Feeds = Mapping[str, HostArray]
-_Gradients = Mapping[str, _Feeds]  # by device
+_TIES_PROBED = 4
+_Direction = Mapping[str, Any]  # for some inputs, how fast each element moves
+
+
+class NoWideKernel(NoKernelError):
+    """The graph runs on the CPU neither in float64 nor in float32."""
 
 
 def gradient_fault(
-    graph: Graph,
-    feeds: _Feeds,
-    devices: Sequence[str] = ("cpu",),
-    wrt: Sequence[str] | None = None,
-    probes: int = 24,
-    called: Callable[[str], str] = str,
+    graph: Graph, feeds: Arrays, devices: Sequence[str] = ("cpu",), wrt: Sequence[str] | None = None, probes: int = 24
 ) -> str | None:
     """What is wrong with the gradients of the float outputs at these feeds, if anything.
 
-    `wrt` names inputs and constants; by default, the float inputs. So many elements of each are probed, in float64
-    if the graph runs in it, and otherwise in float32. The answer speaks of each as `called(name)`.
+    `wrt` names inputs and constants; by default, the float inputs. So many elements of each are probed.
     """
     names = [name for name, x in graph.inputs.items() if x.dtype in FLOATS] if wrt is None else wrt
     if not names or not any(y.dtype in FLOATS for y in graph.outputs.values()):
         return None
-
-    try:
-        probe = _Probe(graph, feeds, names, FLOAT64)
-        results = probe.gradients(devices) if probe.keeps_precision else None
-    except GradientError:
-        raise
-    except OpGraphError:
-        results = None
-    if results is None:
-        probe = _Probe(graph, feeds, names, FLOAT32)
-        results = probe.gradients(devices)
-    for name in names:
-        shape = probe.feeds[name].shape
-        for result in (result[name] for result in results.values() if result[name].shape != shape):
-            return f"the gradient for {called(name)} has the shape {result.shape}, not {shape}"
-        for index in probe.random.permutation(math.prod(shape))[:probes]:
-            wrong = probe.fault(results, name, index)
-            if wrong and not probe.is_right_off_ties(results, name, index):
-                return f"the gradient for {called(name)}{wrong}"
-    return None
+    return FiniteDifferences(graph, names, probes=probes).at(feeds, devices).fault()
 
 
-class _Probe:
-    """A random weighted sum of the outputs, as a graph and as a function that can be nudged."""
+@attrs.define(eq=False)
+class FiniteDifferences:
+    """A graph whose gradients are to be probed, in float64 if it runs in that, and otherwise in float32."""
 
-    def __init__(self, graph: Graph, feeds: _Feeds, wrt: Sequence[str], dtype: DType) -> None:
-        self.random = np.random.default_rng(0)
-        self._graph, self._wrt, self._dtype = graph, wrt, dtype
-        self._step, self._tolerance = _STEP_AND_TOLERANCE[dtype]
-        g = self.weighted = _in_dtype(graph, dtype, wrt)
-        self.feeds = {**g.draft.defaults, **{name: _converted(np.asarray(x), dtype) for name, x in feeds.items()}}
-        floats = [name for name, y in g.outputs.items() if y.dtype in FLOATS]
-        self._forward: Callable[[_Feeds], _Feeds] = compile(g, tuned=False, outputs=floats).run
-        self._outputs = self._forward(self.feeds)
-        values = (*self._outputs.values(), *self.feeds.values())
-        self.is_singular = not all(np.isfinite(y).all() for y in values) or rounding_noise(values) == math.inf
-        self.keeps_precision = all(y.dtype == dtype for y in self._outputs.values())
-        self.weights: dict[str, HostArray] = {}
-        terms = []
-        for name, y in self._outputs.items():
-            drawn = self.random.uniform(0.5, 1.5, y.size) * self.random.choice([-1, 1], y.size)
-            self.weights[f"weights of {name}"] = np.where(np.isfinite(y).ravel(), drawn, 0).astype(y.dtype)
-            flat = g.input(f"weights of {name}", y.dtype, (None,))
-            weighted = g[name] * g.apply("Reshape", flat, g.apply("Shape", g[name]), allowzero=True)
-            terms.append(g.apply("Cast", g.apply("ReduceSum", weighted, keepdims=False), to=dtype))
-        self.total = functools.reduce(operator.add, terms)
+    graph: Graph
+    wrt: Sequence[str]
+    probes: int = 24  # elements of each input
+    tuned: bool = True
+    tolerance: float = 0  # if it is more than the usual one
+    at_kinks: bool = True  # whether the gradient is judged where the two sides have different slopes
+    surrogate: Callable[[Arrays], Arrays] | None = None  # gives the outputs whose slopes count
+    called: Callable[[str], str] = str  # how an answer speaks of an input
+    _derivatives: dict[DType, Derivative] = attrs.Factory(dict)
 
-    def gradients(self, devices: Iterable[str]) -> _Gradients:
-        derived = grad(self.weighted, of=self.total, wrt=self._wrt, prefix="d/")
-        results = {device: _run(derived, self.feeds | self.weights, device) for device in devices}
-        return {device: {name: result[f"d/{name}"] for name in self._wrt} for device, result in results.items()}
+    def at(self, feeds: Arrays, devices: Sequence[str]) -> Point:
+        try:
+            if self._derivative(FLOAT64).keeps_dtype:
+                return Point(self, self._derivative(FLOAT64), feeds, devices)
+        except (GradientError, SpecError):
+            raise
+        except OpGraphError:
+            pass
+        try:
+            self._derivative(FLOAT32).outputs(feeds)
+        except NoKernelError as error:
+            raise NoWideKernel(str(error)) from error
+        return Point(self, self._derivative(FLOAT32), feeds, devices)
 
-    def fault(self, results: _Gradients, name: str, index: int) -> str | None:
-        """The end of a sentence that begins with the name."""
-        low, high = self.slopes(name, index)
-        for device, result in results.items():
-            said = float(result[name].flat[index])
-            if low <= said <= high or np.isnan(low) or (not np.isfinite(said) and self.is_singular):
-                continue
-            closer_low, closer_high = self.slopes(name, index, 0.25)
-            is_jump = max(-closer_low, closer_high) > max(-2 * low, 2 * high, abs(said))  # steeper on a shorter step
-            if not is_jump and closer_low <= high and low <= closer_high and not closer_low <= said <= closer_high:
-                place = ", ".join(map(str, np.unravel_index(index, result[name].shape)))
-                found = f"finite differences give {(low + high) / 2:.6g}"
-                return f"[{place}] is {said:.6g} on {device}, but {found}"
+    def _derivative(self, dtype: DType) -> Derivative:
+        if dtype not in self._derivatives:
+            self._derivatives[dtype] = Derivative(self.graph, self.wrt, dtype, self.tuned)
+        return self._derivatives[dtype]
+
+
+@attrs.frozen
+class _Slopes:
+    """What the two one-sided difference quotients allow. At a kink, anything between the two sides is right."""
+
+    low: float
+    high: float
+    noise: float  # how much of them may be rounding, for outputs of size 1
+
+    @property
+    def steepness(self) -> float:
+        return max(-self.low, self.high)
+
+
+class Point:
+    """The outputs and the gradients at one set of feeds."""
+
+    def __init__(self, settings: FiniteDifferences, derivative: Derivative, feeds: Arrays, devices: Sequence[str]):
+        self._settings, self.derivative, self.feeds = settings, derivative, derivative.fed(feeds)
+        self._random = np.random.default_rng(0)
+        self._forward = settings.surrogate or derivative.outputs
+        self.outputs = derivative.outputs(self.feeds)
+        self._base = settings.surrogate(self.feeds) if settings.surrogate else self.outputs
+        for name, y in self.outputs.items():
+            if self._base[name].shape != y.shape:
+                raise SpecError(f"the surrogate gives the shape {self._base[name].shape}, not {y.shape}")
+        self.weights = weights_for(self._base)
+        self.gradients = {device: derivative.gradients(self.feeds, self.weights, device) for device in devices}
+        values = (*self._base.values(), *self.outputs.values(), *self.feeds.values())
+        self.is_singular = not all(np.isfinite(y).all() for y in values) or may_overflow(values)
+
+    def fault(self) -> str | None:
+        """What is wrong with the gradients, if anything."""
+        called = self._settings.called
+        for name in self.derivative.wrt:
+            shape = self.feeds[name].shape
+            for result in (result[name] for result in self.gradients.values() if result[name].shape != shape):
+                return f"the gradient for {called(name)} has the shape {result.shape}, not {shape}"
+            for index in self._random.permutation(math.prod(shape))[: self._settings.probes]:
+                wrong = self._fault_of(name, index)
+                if wrong and not self._is_right_off_ties(name, index):
+                    place = ", ".join(map(str, np.unravel_index(index, shape)))
+                    return f"the gradient for {called(name)}[{place}] is {wrong}"
+        for size, direction in self._ties() if self._settings.at_kinks else ():
+            if wrong := self._fault_along(direction, size):
+                tied = f"the elements of {' and '.join(map(called, direction))} that tie at {'±' * bool(size)}{size:g}"
+                return f"as {tied} move together, the slope by the gradient is {wrong}"
         return None
 
-    def is_right_off_ties(self, results: _Gradients, name: str, index: int) -> bool:
+    def _fault_of(self, name: str, index: int) -> str | None:
+        x = self.feeds[name]
+        return self._fault_along({name: np.arange(x.size).reshape(x.shape) == index}, abs(float(x.flat[index])))
+
+    def _ties(self) -> Iterator[tuple[float, _Direction]]:
+        """Directions that keep a tie, along which its elements' shares of the gradient must add up."""
+        inputs = {name: self.feeds[name] for name in self.derivative.wrt}
+        sizes, counts = np.unique(np.abs(np.concatenate([x.ravel() for x in inputs.values()])), return_counts=True)
+        tied = sizes[(counts > 1) & np.isfinite(sizes)].tolist()
+        for size in tied if len(tied) <= _TIES_PROBED else (tied[0], *tied[1 - _TIES_PROBED :]):
+            moves = {name: np.where(np.abs(x) == size, np.where(x < 0, -1, 1), 0) for name, x in inputs.items()}
+            yield size, {name: move for name, move in moves.items() if move.any()}
+
+    def _fault_along(self, direction: _Direction, size: float) -> str | None:
+        """The end of a sentence about the slope in a direction, in which the elements that move are of this size."""
+        step = _STEP_AND_TOLERANCE[self._precision][0] * max(size, 1)
+        if not math.isfinite(size) or (slopes := self._slopes(direction, step)) is None:
+            return None
+        for device, result in self.gradients.items():
+            with np.errstate(all="ignore"):
+                terms = np.concatenate([(result[x] * move)[move != 0].ravel() for x, move in direction.items()])
+                said, shares = float(terms.sum()), float(np.abs(terms).sum()) * (terms.size > 1)
+            if self._allows(slopes, said, shares) or (not math.isfinite(said) and self.is_singular):
+                continue
+            closer = self._slopes(direction, step / 4)
+            if closer is None or self._allows(closer, said, shares) or not self._settle(slopes, closer, said):
+                continue
+            is_kink = slopes.high - slopes.low > 0.1 * slopes.steepness + 2 * self._slack(slopes, 0, *self._scales)
+            if self._settings.at_kinks or not is_kink:
+                found = f"{slopes.low:.6g} to {slopes.high:.6g}" if is_kink else f"{(slopes.low + slopes.high) / 2:.6g}"
+                return f"{said:.6g} on {device}, but finite differences give {found}{', at a kink' * is_kink}"
+        return None
+
+    def _allows(self, slopes: _Slopes, said: float, shares: float) -> bool:
+        """The scales are measured only if they are needed."""
+        excess = max(slopes.low - said, said - slopes.high)
+        return excess <= self._slack(slopes, shares, 0, 0) or excess <= self._slack(slopes, shares, *self._scales)
+
+    def _slack(self, slopes: _Slopes, shares: float, of_gradients: float, of_outputs: float) -> float:
+        tolerance = max(_STEP_AND_TOLERANCE[self._precision][1], self._settings.tolerance)
+        size = max(min(abs(slopes.low), abs(slopes.high)), of_gradients, shares if math.isfinite(shares) else 0)
+        return tolerance * size + slopes.noise * max(self._peak, of_outputs)
+
+    def _settle(self, slopes: _Slopes, closer: _Slopes, said: float) -> bool:
+        """Whether two steps tell of one slope. At a jump or a cusp, the shorter step finds a steeper one."""
+        slack, closer_slack = (self._slack(each, 0, *self._scales) for each in (slopes, closer))
+        steep = max(2 * slopes.steepness, abs(said)) if math.isfinite(said) else 1.2 * slopes.steepness
+        overlap = max(closer.low - slopes.high, slopes.low - closer.high) <= slack + closer_slack
+        return overlap and closer.steepness <= steep + closer_slack
+
+    def _is_right_off_ties(self, name: str, index: int) -> bool:
         """Where several elements tie, a right gradient need not lie between one element's two slopes."""
-        equals = sum(np.count_nonzero(abs(self.feeds[x]) == abs(self.feeds[name].flat[index])) for x in self._wrt)
-        if equals < 2 or not all(np.isfinite(result[name].flat[index]) for result in results.values()):
+        wrt, size = self.derivative.wrt, abs(self.feeds[name].flat[index])
+        equals = sum(np.count_nonzero(abs(self.feeds[x]) == size) for x in wrt)
+        if equals < 2 or not all(np.isfinite(result[name].flat[index]) for result in self.gradients.values()):
             return False
-        reach = min(1e4 * self._step, 0.1)
-        apart = {x: self.feeds[x] + self.random.uniform(0, reach, self.feeds[x].shape) for x in self._wrt}
+        reach = min(1e4 * _STEP_AND_TOLERANCE[self._precision][0], 0.1)
+        apart = {x: self.feeds[x] + self._random.uniform(0, reach, self.feeds[x].shape) for x in wrt}
         try:
-            probe = _Probe(self._graph, self.feeds | apart, self._wrt, self._dtype)
-            return probe.fault(probe.gradients(results), name, index) is None
+            nearby = Point(self._settings, self.derivative, self.feeds | apart, list(self.gradients))
         except OpGraphError:
             return False
+        return nearby._fault_of(name, index) is None
 
-    def slopes(self, name: str, index: int, reach: float = 1) -> tuple[float, float]:
-        """Bounds for the derivative. At a kink, anything between the two sides is right. NaN if there is none."""
-        sides, noise = zip(*(self._slope(name, index, direction) for direction in (-reach, reach)))
+    def _slopes(self, direction: _Direction, step: float) -> _Slopes | None:
+        """None if either side has no slope. Each element of the outputs may take its slope from either side."""
+        sides = []
+        for signed in (-step, step):
+            fed = self.derivative.fed(self.feeds | {x: self.feeds[x] + signed * move for x, move in direction.items()})
+            try:
+                moved = self._forward(fed)
+            except OpGraphError:  # the edge of the operator's domain
+                return None
+            if any(moved[name].shape != y.shape for name, y in self._base.items()):
+                return None
+            with np.errstate(all="ignore"):
+                changes = [((moved[y].astype(FLOAT64) - self._base[y]) * w)[w != 0] for y, w in self.weights.items()]
+                sides.append(np.concatenate(changes) / signed)
         if not np.isfinite(sides).all():
-            return np.nan, np.nan
-        slack = self._tolerance * max(min(map(abs, sides)), 1) + max(noise)
-        return min(sides) - slack, max(sides) + slack
+            return None
+        noise = 8 * float(np.finfo(self._precision).eps) * math.sqrt(np.count_nonzero(sides) / 2 + 1) / step
+        return _Slopes(float(np.minimum(*sides).sum()), float(np.maximum(*sides).sum()), noise)
 
-    def _slope(self, name: str, index: int, direction: float) -> tuple[float, float]:
-        """A one-sided difference quotient, and how much of it may be rounding."""
-        x = self.feeds[name].copy()
-        before = float(x.flat[index])
-        x.flat[index] = before + direction * self._step * max(abs(before), 1)
-        step, change, size = float(x.flat[index]) - before, 0.0, 0.0
-        try:
-            moved = self._forward(self.feeds | {name: x})
-        except OpGraphError:  # the edge of the operator's domain
-            return np.nan, 0
-        with np.errstate(all="ignore"):
-            for output, y in self._outputs.items():
-                if moved[output].shape != y.shape:
-                    return np.nan, 0
-                weights = self.weights[f"weights of {output}"].reshape(y.shape)
-                counted = (weights != 0) & (moved[output] != y)
-                change += float(((moved[output].astype(FLOAT64) - y) * weights)[counted].sum())
-                size += float(np.abs(y[weights != 0]).max(initial=0)) * float(np.finfo(x.dtype).eps)
-            return float(np.divide(change, step)), float(np.divide(4 * size, abs(step)))
+    @functools.cached_property
+    def _peak(self) -> float:
+        return max(map(peak, self._base.values()))
 
+    @functools.cached_property
+    def _precision(self) -> DType:
+        """That in which the outputs are computed. A kernel may take float64, and work in float32."""
+        if self.derivative.dtype == FLOAT64:
+            nudges = {x: 1 + 1e-10 * self._random.uniform(1, 2, self.feeds[x].shape) for x in self.derivative.wrt}
+            with contextlib.suppress(OpGraphError):
+                moved = self._forward(self.derivative.fed(self.feeds | {x: self.feeds[x] * nudges[x] for x in nudges}))
+                if any(self.feeds[x].any() for x in nudges) and all(
+                    np.array_equal(moved[name], y, equal_nan=True) for name, y in self._base.items()
+                ):
+                    return FLOAT32
+            return FLOAT64
+        return FLOAT32
 
-def _run(graph: Graph, feeds: _Feeds, device: str) -> dict[str, HostArray]:
-    results = compile(graph, device, fallback=True).run(feeds)
-    return {name: find_device(device).download(result) for name, result in results.items()}
-
-
-def _converted(value: Any, dtype: DType) -> Any:
-    """A float array, or a float dtype, in this dtype. Anything else as it is."""
-    if isinstance(value, np.ndarray) and value.dtype in FLOATS:
-        return value.astype(dtype)
-    return dtype if isinstance(value, np.dtype) and value in FLOATS else value
-
-
-def _in_dtype(graph: Graph, dtype: DType, variables: Sequence[str]) -> Graph:
-    """The graph with all its floats in one dtype, and with the constants among `variables` as inputs."""
-    copier, source = Copier(graph), graph.draft
-    computed = computed_by(source.nodes)
-    for name, tensor in source.tensors.items():
-        data = _converted(source.defaults.get(name, tensor.data), dtype)
-        if tensor in source.inputs or (name in variables and tensor not in computed):
-            type = tensor.type
-            copier.now[tensor] = copier.draft.add_input(name, _converted(type.dtype, dtype), type.shape, data)
-        elif tensor not in computed:
-            copier.now[tensor] = copier.draft.adopt(Tensor.constant(name, data))
-    for node in copier.nodes():
-        copier.copy(node, _with_attributes_in(node.op, dtype))
-    copier.copy_outputs()
-    return copier.graph
-
-
-def _with_attributes_in(op: Primitive, dtype: DType) -> Primitive:
-    fields = [field.name for field in attrs.fields(cast(Any, type(op))) if field.init]
-    return type(op)(**{name: _converted(getattr(op, name), dtype) for name in fields})
+    @functools.cached_property
+    def _scales(self) -> tuple[float, float]:
+        """The usual sizes of the gradients, up to 1, and of the outputs: here, and at ordinary inputs."""
+        gradients = [x for result in self.gradients.values() for x in result.values()]
+        outputs: list[Any] = []
+        for _ in range(4):
+            with contextlib.suppress(OpGraphError):
+                feeds = ordinary(self.feeds, self.derivative.wrt, self.derivative.wrt, self._random)
+                outputs += (results := self.derivative.outputs(feeds)).values()
+                gradients += self.derivative.gradients(feeds, weights_for(results)).values()
+        return min(max(map(typical, gradients), default=0), 1), max(map(typical, outputs), default=0)

@@ -1,4 +1,4 @@
-"""Calls a user's reference function."""
+"""Calls a user's reference or surrogate function."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import attrs
@@ -16,42 +16,93 @@ from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.dtypes import DType
 from opgraph.infer import Primitive
+from opgraph.testing.comparing import tolerance_of
 from opgraph.testing.faults import Fault, describe
-from opgraph.testing.harness import Results
+from opgraph.testing.widening import converted
+
+_Inputs = Sequence[HostArray | None]
+
+
+class ReferenceFailed(Fault):
+    """The reference gave nothing that can be compared, so the kernels may well be right."""
 
 
 def reference_results(
-    reference: Callable[..., Any], op: Primitive, inputs: list[HostArray | None], results: Results
-) -> Results:
-    """What the reference gives, in the dtypes of the `results` where it merely chose another width."""
+    reference: Callable[..., Any],
+    op: Primitive,
+    inputs: _Inputs,
+    results: Sequence[HostArray],
+    wide: bool = False,
+    is_variant: bool = False,
+) -> list[HostArray]:
+    """What the reference gives, in the dtypes of the `results` where it merely chose another width.
+
+    It gets its floats as float64 if `wide`, and also if it cannot take halves, as much of NumPy cannot. For a
+    variant, it may have been written for other dtypes: an answer in a coarser one than the results' is no answer.
+    """
+    given = [] if wide else [x.dtype for x in inputs if x is not None]
     try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            answer = _call(reference, op, [None if x is None else x.copy() for x in inputs])
-            several = isinstance(answer, tuple) or (
-                isinstance(answer, list) and (len(results) > 1 or op.variadic_outputs)
-            )
-            arrays = [np.asarray(array) for array in (answer if several else [answer])]
+        widened = [converted(x, dtypes.FLOAT64) for x in inputs] if wide else inputs
+        arrays = call_with_inputs(reference, op, widened, several=len(results) > 1 or op.variadic_outputs)
     except Exception as error:
         if not any(result.size for result in results):  # as for a kernel, there was nothing to compute
-            return results
-        raise Fault("reference", f"the reference raised {type(error).__name__}: {error}") from error
+            return list(results)
+        if any(dtype in dtypes.HALVES for dtype in given):
+            return reference_results(reference, op, inputs, results, True, is_variant)
+        raise ReferenceFailed("reference", f"the reference raised {type(error).__name__}: {error}") from error
     if not 0 <= len(arrays) - len(results) <= op.optional_outputs or any(a.dtype not in dtypes.ALL for a in arrays):
-        raise Fault("reference", f"the reference returned {describe(arrays)}, but the rule says {describe(results)}")
-    given = [x.dtype for x in inputs if x is not None]
+        what = f"the reference returned {describe(arrays)}, but the rule says {describe(results)}"
+        raise ReferenceFailed("reference", what)
+    if is_variant and not wide and any(map(_is_coarser, arrays, results)):
+        raise ReferenceFailed("reference", f"the reference returned {describe(arrays)}")
     return [_in_dtype(array, result.dtype, given) for array, result in zip(arrays, results)]
 
 
-def _call(reference: Callable[..., Any], op: Primitive, inputs: list[HostArray | None]) -> Any:
-    """It takes the inputs; and perhaps `xp` and `op` before them, like a kernel, or attributes by name."""
-    names: list[str] = []
-    with contextlib.suppress(TypeError, ValueError):  # some built-in functions have no signature
-        names = list(inspect.signature(reference).parameters)
+def call_with_inputs(function: Callable[..., Any], op: Primitive, given: _Inputs, several: bool) -> list[HostArray]:
+    """Its results. It takes the inputs; and perhaps `xp` and `op` before them, like a kernel, or attributes by name."""
+    names, inputs = _parameters(function), [None if x is None else x.copy() for x in given]
     leading = [{"xp": np, "op": op}[name] for name in itertools.takewhile(("xp", "op").__contains__, names)]
-    while inputs and inputs[-1] is None and (len(names) < len(leading) + len(inputs) or not leading):
+    taken = [input.name for input in op.signature.inputs if input.name in names]
+    while inputs and inputs[-1] is None and len(inputs) > len(taken):
+        if leading and len(names) >= len(leading) + len(inputs):
+            break
         inputs.pop()
     fields = [field.name for field in attrs.fields(cast(Any, type(op)))]
     keywords = {name: getattr(op, name) for name in fields if name in names[len(leading) + len(inputs) :]}
-    return reference(*leading, *inputs, **keywords)
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        answer = function(*leading, *inputs, **keywords)
+        is_several = isinstance(answer, tuple) or (isinstance(answer, list) and several)
+        return [np.asarray(array) for array in (answer if is_several else [answer])]
+
+
+def can_see(function: Callable[..., Any], attribute: str) -> bool:
+    """Whether the function is told the value of an attribute."""
+    names = _parameters(function)
+    return attribute in names or "op" in names[:2]
+
+
+def can_take(function: Callable[..., Any], op: Primitive, count: int) -> bool:
+    """Whether the function has parameters for so many inputs. A ufunc would take one more for its output."""
+    if isinstance(function, np.ufunc):
+        return count <= function.nin
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    others = {"xp", "op", *attrs.fields_dict(cast(Any, type(op)))}
+    positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL and p.name not in others]
+    return count <= len(positional) or any(p.kind == p.VAR_POSITIONAL for p in positional)
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    with contextlib.suppress(TypeError, ValueError):  # some built-in functions have no signature
+        return list(inspect.signature(function).parameters)
+    return []
+
+
+def _is_coarser(array: HostArray, result: HostArray) -> bool:
+    are_floats = array.dtype in dtypes.FLOATS and result.dtype in dtypes.FLOATS
+    return are_floats and tolerance_of(array.dtype) > tolerance_of(result.dtype)
 
 
 def _in_dtype(array: HostArray, dtype: DType, given: list[DType]) -> HostArray:

@@ -14,21 +14,13 @@ import numpy as np
 from hypothesis import strategies
 
 from opgraph import dtypes
-from opgraph.testing.examples import (
-    Example,
-    Recipe,
-    Template,
-    corners,
-    cropped,
-    draw_recipe,
-    gentle_corners,
-    long_corners,
-    make,
-)
+from opgraph.testing import recipes
+from opgraph.testing.examples import Example, Recipe, Template, cropped, make
 from opgraph.testing.faults import Fault
 from opgraph.testing.feeds import data_inputs
 from opgraph.testing.spec_types import input_specs
 
+_THOROUGH = 200  # examples, from which on each variant gets more of its own, and some sizes are very long
 _SHRINKS = 100  # runs spent on sizes, and as many again on values
 
 
@@ -54,37 +46,52 @@ class Search:
     """`check` raises a Fault for an example that fails."""
 
     def __init__(self, templates: Sequence[Template], check: Callable[[Example], None], seed: int) -> None:
-        self._templates, self._check, self._seed = templates, check, seed
+        self._bases = [template for template in templates if not template.changes]
+        self._variants = [template for template in templates if template.changes]
+        self._templates = self._bases * (1 + len(self._variants) // max(len(self._bases), 1)) + self._variants
+        self._check, self._seed = check, seed
         self._verdicts: dict[Recipe, bool] = {}  # a kernel with state may not fail twice, which Hypothesis needs
         self._smallest: Failure | None = None
         self._shrinks = 0
 
-    def run(self, examples: int, gentle: bool = False) -> Failure | None:
-        """Corners come first. Hypothesis then keeps near what it has tried, so independent draws make up the rest."""
-        templates, choose = self._templates, random.Random(self._seed).randrange
-        self._try(gentle_corners(templates) if gentle else corners(templates), (examples + 1) // 2)
-        if not self._smallest:
-            self._draw(max((examples - len(self._verdicts)) * 2 // 3, 1), gentle)
-        if not gentle:
-            long = long_corners(templates, very_long=examples >= 200)
-            self._try(long, min(examples // 10, examples - len(self._verdicts)))
-        self._try((draw_recipe(templates, choose, gentle) for _ in range(examples)), examples - len(self._verdicts))
+    def run(self, examples: int) -> Failure | None:
+        """Corners come first, since chance must not miss them. Those of the variants come on top of `examples`."""
+        is_thorough = examples >= _THOROUGH
+        self._try(recipes.corners(self._bases), (examples + 1) // 2)
+        rest = max(examples - len(self._verdicts) - examples // 10, 1)
+        self._try(recipes.variant_corners(self._variants, is_thorough))
+        self._draw(rest, recipes.draw)
+        self._try(recipes.long_corners(self._bases, is_thorough), examples // 10)
+        self._try(recipes.long_variant_corners(self._variants) if is_thorough else ())
         return self._smallest and self._simplified(self._cropped(self._smallest))
 
-    def _try(self, recipes: Iterable[Recipe], most: int) -> None:
+    def run_for_gradient(self, examples: int) -> Failure | None:
+        """Small examples, with no NaN: an eighth as many ordinary ones, and then those at kinks and large inputs."""
+        self._try(recipes.gentle_corners(self._bases), max(examples // 16, 1))
+        self._try(recipes.gentle_corners(self._variants), len(self._variants))
+        self._try(recipes.harsh_corners([*self._bases, *self._variants]), max(examples // 4, 6))
+        self._draw(max(examples // 16, 1), recipes.draw_gentle)
+        return self._smallest and self._simplified(self._cropped(self._smallest))
+
+    def _try(self, listed: Iterable[Recipe], most: int | None = None) -> None:
         """So many that are new, unless one has failed."""
-        for recipe in itertools.islice((recipe for recipe in recipes if recipe not in self._verdicts), max(most, 0)):
+        for recipe in itertools.islice((recipe for recipe in listed if recipe not in self._verdicts), most):
             if self._smallest or self._fails(recipe):
                 return
 
-    def _draw(self, count: int, gentle: bool) -> None:
-        @strategies.composite
-        def recipes(draw: strategies.DrawFn) -> Recipe:
-            return draw_recipe(self._templates, functools.partial(_choose, draw), gentle)
+    def _draw(self, count: int, draw_recipe: Callable[[Sequence[Template], Callable[[int], int]], Recipe]) -> None:
+        """Hypothesis keeps near what it has tried, so independent draws make up a third."""
 
+        @strategies.composite
+        def drawn(draw: strategies.DrawFn) -> Recipe:
+            return draw_recipe(self._templates, functools.partial(_choose, draw))
+
+        if self._smallest:
+            return
+        goal, choose = len(self._verdicts) + count, random.Random(self._seed).randrange
         settings = hypothesis.settings(
             hypothesis.settings.get_profile("default"),
-            max_examples=count,
+            max_examples=max(count * 2 // 3, 1),
             database=None,
             deadline=None,
             derandomize=False,
@@ -92,7 +99,8 @@ class Search:
             verbosity=hypothesis.Verbosity.quiet,
         )
         with contextlib.suppress(hypothesis.errors.NoSuchExample):
-            hypothesis.find(recipes(), self._fails, settings=settings, random=random.Random(self._seed))
+            hypothesis.find(drawn(), self._fails, settings=settings, random=random.Random(self._seed))
+        self._try((draw_recipe(self._templates, choose) for _ in range(3 * count)), max(goal - len(self._verdicts), 0))
 
     def _fails(self, recipe: Recipe) -> bool:
         if recipe not in self._verdicts:

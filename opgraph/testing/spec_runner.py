@@ -22,7 +22,7 @@ from opgraph.testing.contenders import default_devices, every_kernel
 from opgraph.testing.faults import Fault, describe, lacks_toolchain, python_error, without_node, without_origin
 from opgraph.testing.feeds import disturbed, draw_feeds
 from opgraph.testing.harness import Feeds, Harness, Kernel, Results
-from opgraph.testing.node_gradient import check_gradient
+from opgraph.testing.node_gradient import NodeGradient
 from opgraph.testing.sizes import SizeSpace
 from opgraph.testing.spec_file import Case
 from opgraph.testing.spec_types import build, build_both, check_runnable, check_types
@@ -98,6 +98,7 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
     g, *_ = graphs = build_both(case)
     check_types(case, g)
     harness = Harness(case, graphs, kernels)
+    gradient = NodeGradient(case, graphs) if case.gradient and "gradient" not in case.controls.skip else None
     rng, runs = np.random.default_rng(zlib.crc32(case.name.encode())), 0
     unranked = any(spec and spec.shape is None for spec in case.inputs)
     bindings = itertools.chain(_listed(case, g), _bindings(g, _RUNS * 5 if unranked else 0))
@@ -112,8 +113,8 @@ def _expect_outputs(case: Case, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
         earlier = [*before, *disturbed(case, graphs[-1], feeds)] if thorough else []
         try:
             outcome = harness.examine(feeds, binding, earlier, functools.partial(_expected, case, binding))
-            if case.gradient and outcome.ran:
-                _expect_gradient(graphs, feeds, outcome.ran)
+            if gradient and outcome.ran:
+                _expect_gradient(gradient, feeds, outcome.ran)
         except Fault as fault:
             raise SpecError(f"with {describe(list(feeds.values()))}: {fault}") from python_error(fault)
         if unranked and outcome.refusal and not isinstance(outcome.refusal, KernelError):  # a rank was drawn blindly
@@ -145,8 +146,8 @@ def _expected(case: Case, binding: Binding, results: Results) -> list[HostArray 
     return arrays
 
 
-def _expect_gradient(graphs: Sequence[Graph], feeds: Feeds, ran: Sequence[Kernel]) -> None:
-    lacking = check_gradient(graphs, feeds, list(dict(ran)))
+def _expect_gradient(gradient: NodeGradient, feeds: Feeds, ran: Sequence[Kernel]) -> None:
+    lacking = gradient.check(feeds, list(dict(ran)))
     if all(lacking.values()):
         raise Fault("gradient", next(filter(None, lacking.values()), "a gradient needs float inputs and outputs"))
 

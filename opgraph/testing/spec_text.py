@@ -96,7 +96,8 @@ def _written(case: Case, name: str, outputs: Sequence[str], gradient: bool) -> s
         "outputs": outputs,
         "gradient": gradient,
     }
-    return "\n".join(["[[case]]", *(f"{k} = {_toml(v, k)}" for k, v in table.items() if v or k == "inputs")])
+    written = {key: value for key, value in table.items() if value or key == "inputs"} | case.controls.as_table()
+    return "\n".join(["[[case]]", *(f"{key} = {_toml(value, key)}" for key, value in written.items())])
 
 
 def _toml(value: Any, key: str) -> str:

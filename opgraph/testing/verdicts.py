@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from opgraph.errors import SpecError
-from opgraph.testing.harness import Kernel
+from opgraph.testing.kernel_conduct import Kernel
 
 
 class CheckError(SpecError, AssertionError):
@@ -16,6 +16,7 @@ class CheckError(SpecError, AssertionError):
     def __init__(self, message: str, check: str = "", case: str = "") -> None:
         super().__init__(message)
         self.check, self.case = check, case
+        self.specs = ""  # words for the specs that were used
 
 
 @attrs.frozen(repr=False)
@@ -29,6 +30,9 @@ class Report:
     reference: bool
     gradient: str
     skipped: Mapping[str, str]  # devices, or kernels on them, and why
+    specs: str  # words for those that were used
+    varied: Sequence[str]  # the dtypes, optional inputs and attributes that were tried besides
+    unchecked: Mapping[str, str]  # what was not checked, and why
 
     @property
     def kernel_summary(self) -> str:
@@ -40,9 +44,11 @@ class Report:
     def __repr__(self) -> str:
         rows = [
             ("inputs", self.source),
+            *[("also", "; ".join(self.varied))] * bool(self.varied),
             ("kernels", self.kernel_summary),
             ("reference", "agrees" if self.reference else "none"),
             ("gradient", self.gradient),
             *(("not run", f"{what}: {why}") for what, why in self.skipped.items()),
+            *(("unchecked", f"{what}: {why}") for what, why in self.unchecked.items()),
         ]
         return "\n".join([f"{self.op} passed on {self.examples} examples", *(f"  {k:<10} {v}" for k, v in rows)])
