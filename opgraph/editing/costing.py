@@ -8,7 +8,7 @@ import attrs
 
 from opgraph import dims
 from opgraph.builder import Graph
-from opgraph.dims import Binding, Expr, Facts, Size
+from opgraph.dims import Expr, Facts, Size
 from opgraph.editing.flops import Uncountable, elements, flops_of
 from opgraph.editing.rebuilding import program_of
 from opgraph.errors import UnsupportedError
@@ -110,12 +110,16 @@ def _total(sizes: Iterable[Size]) -> Size:
 def _largest(facts: Facts, sizes: Sequence[Size]) -> Size:
     """The maximum, without the formulas that another is plainly never below."""
     kept: list[Size] = []
-    large = Binding(dict.fromkeys(dims.symbols_of(*sizes), 1024))  # so that a formula comes before those that it covers
-    for size in sorted(dict.fromkeys(sizes), key=large.size, reverse=True):
+    for size in sorted(dict.fromkeys(sizes), key=_magnitude, reverse=True):
         if not any(facts.bounds(other - size)[0] >= 0 for other in kept):
             kept.append(size)
             _check_terms(len(kept))
     return dims.maximum(*kept)
+
+
+def _magnitude(size: Size) -> int:
+    """About the value at large sizes, by which a formula sorts above those that it is never below."""
+    return size.constant + sum(k << 10 * len(atoms) for atoms, k in size.terms) if isinstance(size, Expr) else size
 
 
 def _check_terms(count: int) -> None:

@@ -47,12 +47,7 @@ def reshaped(graph: Rewriter, x: Value, shape: Shape) -> Value | None:
     return None if sizes is None else ops.Reshape(allowzero=0 in target or target.count(-1) > 1)(x, sizes)
 
 
-@rule(
-    lambda x, flatten=ops.Reshape, transpose=ops.Transpose, restore=ops.Reshape: restore(
-        transpose(flatten(x, ...)), ...
-    ),
-    shared=True,
-)
+@rule(lambda x, flatten=VIEWS, transpose=ops.Transpose, view=VIEWS: view(transpose(flatten(x, ...)), ...), shared=True)
 def transpose_of_flattened(graph: Rewriter, x: Value, flatten: Matched, transpose: Matched, y: Value) -> Any:
     """Exporters flatten the leading axes for a Transpose of the others, and restore them after it."""
     flat, perm = flatten.output.shape, permutation(transpose)

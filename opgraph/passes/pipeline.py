@@ -14,14 +14,13 @@ from opgraph.ir import Program
 from opgraph.passes.activations import recognise_activations
 from opgraph.passes.attention import recognise_attention
 from opgraph.passes.batch_norm import fold_batch_norm
-from opgraph.passes.epilogue import absorb_epilogues
 from opgraph.passes.fold import fold_constants
 from opgraph.passes.fuse import fuse_elementwise
 from opgraph.passes.inline import inline_expansions
 from opgraph.passes.layout import keep_channels_last
-from opgraph.passes.linear import make_linear
 from opgraph.passes.moves import simplify_moves, uncover_transposes
 from opgraph.passes.norms import recognise_norms
+from opgraph.passes.products import absorb_epilogues, make_linear
 from opgraph.passes.prune import prune
 from opgraph.passes.redundant import remove_redundant
 from opgraph.passes.rewriting import Rewriter

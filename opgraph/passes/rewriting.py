@@ -102,7 +102,7 @@ class Rewriter(Wiring):
         bound = next(sought.matches(self, value.tensor), None)
         return bound and sought.arguments(self, bound, self.sketch)
 
-    def apply(self, *rules: Rule, again: bool = True) -> None:
+    def apply(self, *rules: Rule) -> None:
         """At each node, apply the first rule that matches and makes only nodes that the target can run."""
         by_kind: dict[type, list[tuple[Pattern, Rule]]] = {}
         for each in rules:
@@ -119,7 +119,7 @@ class Rewriter(Wiring):
             return None
 
         if not self.kinds.isdisjoint(by_kind):
-            self.walk(first_change, by_kind, again)
+            self.walk(first_change, by_kind, again=True)
 
     def walk(self, visit: Callable[[Node], Change], kinds: Container[type] | None = None, again: bool = False) -> None:
         """Offer `visit` each node of these classes that may be touched, in order; with `again`, the new ones too."""
