@@ -76,6 +76,26 @@ def test_a_pattern_may_read_integers_and_types_and_any_attributes():
     assert_same_results(g, new, (3, 4))
 
 
+@pytest.mark.parametrize(
+    ("spelled", "replacement", "left"),
+    [
+        (lambda v: np.log(1 + np.exp(v)), lambda v: ops.Softplus()(v), ["Softplus"]),
+        (lambda v: np.where(v > 0, v, 0.0), lambda v: np.maximum(v, 0), ["Max"]),
+        (lambda v: v**2, lambda v: v * v, ["Mul"]),
+        (lambda v: (v * v).sum(), lambda v: ops.ReduceSumSquare(keepdims=False)(v), ["ReduceSumSquare"]),
+        (lambda v="float32[A, B]": np.exp(v.T), lambda v: np.exp(v).T, ["Exp", "Transpose"]),
+        (lambda v="float32[A, B]": np.exp(v)[:, 1:], lambda v: np.exp(v[:, 1:]), ["Slice", "Exp"]),
+        (lambda v="float32[A, B]": v.sum(-1) / 4, lambda v: v.mean(-1), ["ReduceMean"]),
+        (lambda v: v * 0.0 + 1.0, lambda v: ops.Expand()(v.graph.constant(1.0), list(v.shape)), None),
+    ],
+)
+def test_both_sides_may_be_written_as_numpy(spelled, replacement, left):
+    g = graph(spelled)
+    new = rewrite(g, spelled, replacement)
+    assert names(new) == left or (left is None and names(new)[-1] == "Expand")
+    assert_same_results(g, new, (3, 4))
+
+
 def test_a_pattern_may_end_in_one_output_of_a_node_or_in_all():
     both = graph(lambda x: dict(zip("ab", ops.ArgMaxWithValue(axis=1)(x))))
     value = graph(lambda x: ops.ArgMaxWithValue(axis=1)(x)[1])

@@ -377,6 +377,15 @@ def test_a_refusal_counts_every_missing_operator():
         og.compile(g)
 
 
+def test_compiling_another_graph_does_not_change_which_graph_a_size_belongs_to():
+    other, y = net("M", 8)
+    other.output(y=y @ other.weights(8, 8))
+    g, x = net("N")
+    [n] = x.shape
+    og.compile(other)
+    assert ops.Range()(0, n, 1).graph is g
+
+
 def test_internal_operators_are_not_listed():
     assert og.registry.lookup("_Linear")
     assert not [name for name in og.registry.names() if name.startswith("_")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -48,12 +49,13 @@ def lower(program: Program, settings: Settings, passes: Sequence[Callable[[Rewri
     kind = find_device(settings.device).kind
     program = prune(program)
     _refuse_foreign(program)
-    program = inline_expansions(program, keep=lambda op: bool(kernels_for(op.op_name, kind, settings)))
+    aside = contextvars.copy_context()  # passes build graphs, none of which must become the user's latest
+    program = aside.run(inline_expansions, program, keep=lambda op: bool(kernels_for(op.op_name, kind, settings)))
     if not settings.tuned or not ranks_hold(program):
         return program
     graph = Rewriter(program, DeviceTarget(settings))
     for run_pass in passes:
-        run_pass(graph)
+        aside.run(run_pass, graph)
     return graph.program()
 
 
