@@ -5,7 +5,6 @@ import pytest
 
 import opgraph as og
 from opgraph import ops
-from opgraph.editing import cost, rewrite, simplify
 
 SILU = (lambda v: ops.Sigmoid()(v) * v, lambda v: ops.Swish()(v))
 
@@ -33,7 +32,7 @@ def assert_same_results(a, b, *shapes):
 @pytest.mark.parametrize("type", ["float32[N, 4]", "float64[3, 4]", "float32[...]"])
 def test_a_commutative_operator_matches_in_either_order_and_the_source_stays(type):
     g = graph(lambda x: ops.Sigmoid()(y := x * ops.Sigmoid()(x)) * y, type)
-    before, new = str(g), rewrite(g, *SILU)
+    before, new = str(g), og.rewrite(g, *SILU)
     assert (names(new), str(g)) == (["Swish", "Swish"], before)
     assert [node.outputs[0].name for node in new.nodes] == [node.outputs[0].name for node in g.nodes[1::2]]
     assert_same_results(g, new, (3, 4))
@@ -50,28 +49,28 @@ def test_a_commutative_operator_matches_in_either_order_and_the_source_stays(typ
 )
 def test_what_differs_or_is_read_from_outside_stays(build):
     g = graph(build)
-    assert names(rewrite(g, *SILU)) == names(g)
+    assert names(og.rewrite(g, *SILU)) == names(g)
 
 
 def test_order_attributes_and_constants_must_agree():
     g = graph(lambda x: {"a": x - 0.1, "b": 0.1 - x, "c": x - 0.100001, "d": x - np.float32([[[0.1]]])})
-    assert names(rewrite(g, lambda v: v - 0.1, lambda v: v + -0.1)) == ["Add", "Sub", "Sub", "Sub"]
+    assert names(og.rewrite(g, lambda v: v - 0.1, lambda v: v + -0.1)) == ["Add", "Sub", "Sub", "Sub"]
     g = graph(lambda x: ops.LeakyRelu(alpha=0.0)(x) + ops.LeakyRelu()(x))
-    assert names(rewrite(g, lambda v: ops.LeakyRelu(alpha=0.0)(v), ops.Relu())) == ["Relu", "LeakyRelu", "Add"]
+    assert names(og.rewrite(g, lambda v: ops.LeakyRelu(alpha=0.0)(v), ops.Relu())) == ["Relu", "LeakyRelu", "Add"]
 
 
 def test_a_pattern_may_read_integers_and_types_and_any_attributes():
     g = graph(lambda x, y: ops.Neg()(ops.Gather()(x, y)), "float32[5, 4]", "int64[N]")
-    new = rewrite(g, lambda table, ids: -ops.Gather()(table, ids), lambda a, b: ops.Gather()(-a, b))
+    new = og.rewrite(g, lambda table, ids: -ops.Gather()(table, ids), lambda a, b: ops.Gather()(-a, b))
     assert names(new) == ["Neg", "Gather"]
     g = graph(lambda x, y: {"a": ops.Abs()(x), "b": ops.Abs()(y)}, "float32[N, 4]", "float32[N, 3]")
-    assert names(rewrite(g, lambda v="float32[M, 4]": ops.Abs()(v), lambda v: ops.Max()(v, -v))) == [
+    assert names(og.rewrite(g, lambda v="float32[M, 4]": ops.Abs()(v), lambda v: ops.Max()(v, -v))) == [
         "Neg",
         "Max",
         "Abs",
     ]
     g = graph(lambda x: ops.Log()(ops.Softmax(axis=0)(x)))
-    new = rewrite(g, lambda v, s=ops.Softmax: ops.Log()(s(v)), lambda v, s: ops.LogSoftmax(axis=s.op.axis)(v))
+    new = og.rewrite(g, lambda v, s=ops.Softmax: ops.Log()(s(v)), lambda v, s: ops.LogSoftmax(axis=s.op.axis)(v))
     assert names(new) == ["LogSoftmax"]
     assert_same_results(g, new, (3, 4))
 
@@ -91,7 +90,7 @@ def test_a_pattern_may_read_integers_and_types_and_any_attributes():
 )
 def test_both_sides_may_be_written_as_numpy(spelled, replacement, left):
     g = graph(spelled)
-    new = rewrite(g, spelled, replacement)
+    new = og.rewrite(g, spelled, replacement)
     assert names(new) == left or (left is None and names(new)[-1] == "Expand")
     assert_same_results(g, new, (3, 4))
 
@@ -104,8 +103,8 @@ def test_a_pattern_may_end_in_one_output_of_a_node_or_in_all():
         return ops.ReduceMax(keepdims=False)(v, [1])
 
     one = (lambda v: ops.ArgMaxWithValue(axis=1)(v)[1], peak)
-    assert (names(rewrite(value, *one)), names(rewrite(both, *one))) == (["ReduceMax"], ["ArgMaxWithValue"])
-    new = rewrite(
+    assert (names(og.rewrite(value, *one)), names(og.rewrite(both, *one))) == (["ReduceMax"], ["ArgMaxWithValue"])
+    new = og.rewrite(
         both, lambda v: ops.ArgMaxWithValue(axis=1)(v), lambda v: (ops.ArgMax(axis=1, keepdims=False)(v), peak(v))
     )
     assert names(new) == ["ArgMax", "ReduceMax"]
@@ -114,11 +113,11 @@ def test_a_pattern_may_end_in_one_output_of_a_node_or_in_all():
 
 def test_a_replacement_may_decline_give_an_input_back_or_contain_the_pattern():
     g = graph(lambda x, y: {"a": -(-x), "b": -(-y)}, "float32[N]", "int32[N]")  # noqa: B002
-    new = rewrite(g, lambda v: -(-v), lambda v: v if v.dtype == "float32" else None)  # noqa: B002
+    new = og.rewrite(g, lambda v: -(-v), lambda v: v if v.dtype == "float32" else None)  # noqa: B002
     assert names(new) == ["Neg", "Neg"]
     assert_same_results(g, new, (3,), (3,))
-    twice = rewrite(graph(ops.Relu()), lambda v: ops.Relu()(v), lambda v: ops.Relu()(ops.Relu()(v * 1.0)))
-    assert names(rewrite(twice, lambda v: v * 1.0, lambda v: v * 2.0 / 2.0)) == ["Mul", "Div", "Relu", "Relu"]
+    twice = og.rewrite(graph(ops.Relu()), lambda v: ops.Relu()(v), lambda v: ops.Relu()(ops.Relu()(v * 1.0)))
+    assert names(og.rewrite(twice, lambda v: v * 1.0, lambda v: v * 2.0 / 2.0)) == ["Mul", "Div", "Relu", "Relu"]
 
 
 @pytest.mark.parametrize(
@@ -139,15 +138,15 @@ def test_a_replacement_may_decline_give_an_input_back_or_contain_the_pattern():
 )
 def test_a_bad_rewrite_is_refused(pattern, replacement, words):
     with pytest.raises(og.OpGraphError, match=words):
-        rewrite(graph(SILU[0]), pattern, replacement)
+        og.rewrite(graph(SILU[0]), pattern, replacement)
 
 
-@pytest.mark.parametrize("edit", [simplify, lambda g: rewrite(g, lambda v: ops.Reshape()(v, [4]), lambda v: v)])
+@pytest.mark.parametrize("edit", [og.simplify, lambda g: og.rewrite(g, lambda v: ops.Reshape()(v, [4]), lambda v: v)])
 def test_requirements_outlive_their_nodes_and_a_save(edit, tmp_path):
     g = graph(lambda x, y: ops.Reshape()(x, [4]) + ops.ReduceSum()(y), "float32[N]", "float32[M]")
     g.require("M <= 3", "it is short")
     new = edit(g)
-    assert names(new) == ["ReduceSum", "Add"]
+    assert (names(new), new["out"].type) == (["ReduceSum", "Add"], g["out"].type)
     og.save(new, tmp_path / "new.onnx")
     for each in (new, og.load(tmp_path / "new.onnx")):
         assert sorted(str(entry.condition) for entry in each.requirements) == ["M <= 3", "N == 4"]
@@ -155,7 +154,7 @@ def test_requirements_outlive_their_nodes_and_a_save(edit, tmp_path):
             og.compile(each).run({"x": np.ones(1, "float32"), "y": np.ones(1, "float32")})
 
 
-@pytest.mark.parametrize("function", [simplify, cost, lambda g: rewrite(g, *SILU)])
+@pytest.mark.parametrize("function", [og.simplify, og.cost, lambda g: og.rewrite(g, *SILU)])
 def test_only_a_graph_is_taken(function):
     with pytest.raises(og.GraphError, match=r"takes an og\.Graph"):
         function("model.onnx")
@@ -169,11 +168,11 @@ def test_simplify_folds_and_drops_and_leaves_the_source():
         return {"out": ops.Relu()(same) @ w + ops.Relu()(x) @ w, "x": same, "w": w}
 
     g = graph(build)
-    before, new = str(g), simplify(g)
+    before, new = str(g), og.simplify(g)
     assert (names(new), str(g)) == (["Relu", "MatMul", "Add"], before)
     assert_same_results(g, new, (3, 4))
     with pytest.raises(og.GraphError, match="no outputs"):
-        simplify(og.Graph())
+        og.simplify(og.Graph())
 
 
 @pytest.mark.parametrize(
@@ -192,7 +191,7 @@ def test_simplify_folds_and_drops_and_leaves_the_source():
 )
 def test_simplify_keeps_what_does_something(build):
     g = graph(build)
-    assert names(simplify(g)) == names(g)
+    assert names(og.simplify(g)) == names(g)
 
 
 def test_simplify_rests_on_no_assumption_unless_it_is_required():
@@ -207,11 +206,11 @@ def test_simplify_rests_on_no_assumption_unless_it_is_required():
         }
 
     g = graph(build, "float32[2, 6]", "float32[M]")
-    assert names(simplify(g)) == ["Shape", "Concat", "Reshape", "Reshape", "Shape"]
+    assert names(og.simplify(g)) == ["Shape", "Concat", "Reshape", "Reshape", "Shape"]
     for length in (0, 3):
-        assert_same_results(g, simplify(g), (2, 6), (length,))
+        assert_same_results(g, og.simplify(g), (2, 6), (length,))
     g.require("M >= 1")
-    assert names(simplify(g)) == ["Shape", "Concat", "Reshape"]
+    assert names(og.simplify(g)) == ["Shape", "Concat", "Reshape"]
 
 
 def test_a_computed_target_becomes_a_constant_only_where_an_empty_tensor_stays_clear():
@@ -225,11 +224,11 @@ def test_a_computed_target_becomes_a_constant_only_where_an_empty_tensor_stays_c
     g = graph(build, "float32[N, S, 4]")
     assert [
         node.inputs[1].name in node.inputs[1].graph.constants
-        for node in simplify(g).nodes
+        for node in og.simplify(g).nodes
         if node.op.op_name == "Reshape"
     ] == [True, False]
     for shape in ((0, 3, 4), (2, 0, 4), (2, 3, 4)):
-        assert_same_results(g, simplify(g), shape)
+        assert_same_results(g, og.simplify(g), shape)
 
 
 def test_an_if_that_the_sizes_decide_becomes_its_branch():
@@ -243,14 +242,18 @@ def test_an_if_that_the_sizes_decide_becomes_its_branch():
         return choice(x, ops.Size()(x) > 99, ops.Neg(), ops.Exp())
 
     g = graph(lambda x: choice(x, ops.Size()(x) > 1, inner, ops.Abs()), "float32[3, 4]")
-    assert names(simplify(g)) == ["Exp", "Mul", "Mul"]
-    assert_same_results(g, simplify(g), (3, 4))
+    assert names(og.simplify(g)) == ["Exp", "Mul", "Mul"]
+    assert_same_results(g, og.simplify(g), (3, 4))
+
+
+def test_no_ops_go_at_any_rank():
+    assert names(og.simplify(graph(lambda x: -ops.Identity()(x * 1.0), "float32[...]"))) == ["Neg"]
 
 
 def test_a_size_that_data_decides_is_found_once():
     g = graph(lambda x: ops.Shape()(ops.NonZero()(x)) + ops.Shape()(ops.NonZero()(ops.Identity()(x))))
-    assert names(simplify(g)) == ["NonZero", "Shape", "Add"]
-    assert_same_results(g, simplify(g), (3, 4))
+    assert names(og.simplify(g)) == ["NonZero", "Shape", "Add"]
+    assert_same_results(g, og.simplify(g), (3, 4))
 
 
 def weights(x, *shape):
@@ -273,7 +276,7 @@ def weights(x, *shape):
     ],
 )
 def test_flops(build, type, flops):
-    found = cost(graph(build, type))
+    found = og.cost(graph(build, type))
     assert og.dims.same(found.flops, og.dims.parse_size(flops))
     assert not found.uncounted
 
@@ -285,7 +288,7 @@ def test_weights_count_once_and_the_peak_follows_lifetimes():
         wide = ops.Flatten()(ops.Relu()(x @ w))
         return ops.ReduceSum()(wide @ ops.Transpose()(w))
 
-    found = cost(graph(build))
+    found = og.cost(graph(build))
     assert [(row.op_name, row.weight_bytes, str(row.peak_bytes)) for row in found.nodes] == [
         ("MatMul", 1600, "416*N"),
         ("Relu", 0, "816*N"),
@@ -309,7 +312,7 @@ def test_an_expansion_is_counted_and_other_work_is_listed():
         def infer_shape(self, ctx, x):
             return x.shape
 
-    found = cost(graph(lambda x, y: {"a": Opaque()(Squared()(x)), "b": -y}, "float32[N]", "float32[...]"))
+    found = og.cost(graph(lambda x, y: {"a": Opaque()(Squared()(x)), "b": -y}, "float32[N]", "float32[...]"))
     assert (str(found.flops), found.uncounted) == ("N", ("Opaque_0", "Neg_0"))
 
 
@@ -317,4 +320,4 @@ def test_a_cost_of_too_many_terms_is_refused():
     g = og.Graph()
     g.output(*(-g.input(f"x{index}", f"float32[N{index}]") for index in range(200)))
     with pytest.raises(og.UnsupportedError, match="more than 128 terms"):
-        cost(g)
+        og.cost(g)

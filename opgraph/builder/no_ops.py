@@ -25,7 +25,7 @@ def passed_through(
 ) -> Tensor | None:
     """The input that a node's only output equals, if any. The caller says which data and sizes it relies on."""
     name, y = node.op.op_name, node.outputs[0]
-    if name not in MAY_BE_NO_OPS or len(node.outputs) > 1 or (x := node.inputs[0]) is None or x.type.shape is None:
+    if name not in MAY_BE_NO_OPS or len(node.outputs) > 1 or (x := node.inputs[0]) is None:
         return None
     if name in _NEUTRAL:
         neutral, commutes = _NEUTRAL[name]
@@ -43,7 +43,7 @@ def passed_through(
         return node.inputs[index] is None or ((data := constant(node.inputs[index])) is not None and test(data).all())
 
     if name in _IF_SAME_SHAPE:
-        unchanged = y.type.shape is not None and same_shape(x.type.shape, y.type.shape)
+        unchanged = x.type.shape is not None and y.type.shape is not None and same_shape(x.type.shape, y.type.shape)
         unchanged = unchanged and (name != "Slice" or holds(4, lambda steps: steps > 0))
     elif name in _IF_ONE_INPUT:
         unchanged = not any(node.inputs[1:])

@@ -31,6 +31,8 @@ def rebuilt(source: Graph, program: Program) -> Graph:
     copier = Copier(graph_over(draft))
     copier.draft.shapes_were_read = draft.shapes_were_read
     copier.copy_inputs()
+    if not program.assumptions:  # or these could rest on one
+        copier.keep_demands(program.requirements)  # so that no formula grows for the lack of a node that is gone
     for node in copier.nodes():
         copier.copy(node)
     copier.keep_demands(program.requirements)

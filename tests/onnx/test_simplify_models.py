@@ -9,7 +9,6 @@ import pytest
 from scoring import make_inputs, plain_session
 
 import opgraph as og
-from opgraph.editing import cost, simplify
 
 DATA = Path(__file__).parents[1] / "data"
 PATHS = sorted([*DATA.glob("models/*.onnx"), *DATA.glob("pitfalls/*.onnx")])
@@ -29,7 +28,7 @@ def test_the_results_stay(path, fixed, tmp_path):
     all_feeds = [make_inputs(model, spec, binding) for binding in spec["bindings"][: 1 if fixed else None]]
     types = {name: f"{x.dtype}{list(x.shape)}" for name, x in all_feeds[0].items() if fixed}
     original = og.load(path, inputs=types)
-    graph = simplify(original)
+    graph = og.simplify(original)
     og.save(graph, tmp_path / "simple.onnx")
     before, after = plain_session(model), plain_session(onnx.load(tmp_path / "simple.onnx"))
     for feeds in all_feeds:
@@ -43,7 +42,7 @@ def test_the_results_stay(path, fixed, tmp_path):
 @pytest.mark.parametrize("path", [case for case in CASES if case.values[0].parent.name == "models"])
 def test_the_cost_as_a_formula_is_the_cost_at_fixed_sizes(path):
     binding = json.loads(path.with_suffix(".json").read_text())["bindings"][0]
-    symbolic, fixed = cost(og.load(path)), cost(og.load(path, dims=binding))
+    symbolic, fixed = og.cost(og.load(path)), og.cost(og.load(path, dims=binding))
     if path.stem == "detect_post_ts17":
         assert ["NonMaxSuppression" in name for name in fixed.uncounted] == [True]
     else:
