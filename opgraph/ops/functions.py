@@ -66,7 +66,7 @@ class Pow(Binary):
 
     @at_full_precision
     def grad(self, g: Graph, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
-        """a**0 does not change with a, nor 0**b with a positive b, though the formulas give 0 * inf there."""
+        """a**0 does not change with a, nor 0**b with a positive b, though the derivatives give 0 * inf there."""
         exponent, b = constant_of(b), cast_like(b, a)
         is_square = exponent is not None and (exponent == 2).all()
         lowered = a if is_square else a ** where(b == 0, 0, b - 1)

@@ -189,7 +189,7 @@ class ResizeGrad(Resizing):
         """One axis at a time. Resizing an identity matrix shows which cells each output reads, and their weights."""
         roi, scales, sizes = (None if _is_left_out(operand) else operand for operand in geometry)
         if sizes is not None and self.keep_aspect_ratio_policy != "stretch":
-            raise UnsupportedError("it has no formula where the aspect ratio is kept")
+            raise UnsupportedError("it has no expansion where the aspect ratio is kept")
         rank, dx = len(x.shape), apply("Cast", dy, to=accumulator(dy.dtype))
         axes = [axis % rank for axis in self.axes or range(rank)]
         one_axis = recast(self, Resize, axes=[1], extrapolation_value=0.0)

@@ -96,10 +96,7 @@ class Captured:
     def results(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """What Dynamo expects back, from the tensors that the module gave."""
         remaining = iter(tensors)
-        return [
-            None if y is None else next(remaining) if isinstance(y, torch.Tensor) else next(remaining).item()
-            for y in self._results
-        ]
+        return [None if example is None else _like(example, next(remaining)) for example in self._results]
 
     def have_gradients(self) -> list[bool]:
         """For each tensor that the module gives, whether autograd would follow it."""
@@ -111,3 +108,8 @@ def _as_tensor(result: Any) -> torch.Tensor:
         return result
     kind = getattr(result, "node", None) and result.node.pytype
     return torch.scalar_tensor(result, dtype=_DTYPES[kind or type(result)])
+
+
+def _like(example: Any, result: torch.Tensor) -> Any:
+    """ONNX has neither plain numbers nor devices."""
+    return result.to(example.device) if isinstance(example, torch.Tensor) else result.item()

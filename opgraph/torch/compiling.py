@@ -36,6 +36,8 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], *, options: Mapp
         raise GraphError(f"the opgraph backend has no option {name!r}{suggest(name, _OPTIONS)}")
     unfuse(module)
     captured = Captured(module)
+    if not captured.tensors:  # it only makes constants, and has no tensor to say where opgraph should run
+        return module.forward
     if captured.shares_memory:
         return _left_to_pytorch(module, "it returns a view of an input or of another result")
     freeze = settings.pop("freeze", False)

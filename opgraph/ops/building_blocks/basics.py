@@ -62,7 +62,7 @@ def reshape_like(x: Value, like: Value) -> Value:
 
 
 def typed_like(x: Value, like: Value) -> Value:
-    """x has the shape of `like` in every run. This gives it the same formulas too."""
+    """x with the type of `like`, for an x that has its shape in every run, though perhaps by other formulas."""
     return x if x.type == like.type and x.type.shape is not None else reshape_like(x, like)
 
 
@@ -77,7 +77,7 @@ def where(condition: Value, x: Value | float, otherwise: Value | float = 0) -> V
 
 
 def sum_over(x: Value, axes: Sequence[int] | Value, keepdims: bool = True) -> Value:
-    """No axes mean no sum."""
+    """The sum of x over the axes, or x itself if there are none."""
     if not isinstance(axes, Value) and not axes:
         return x
     return apply("ReduceSum", x, axes, keepdims=keepdims, noop_with_empty_axes=isinstance(axes, Value))
@@ -101,7 +101,7 @@ def zero_gradient(*arguments: Any, **_: Any) -> None:
 
 
 def at_full_precision(rule: _Rule) -> _Rule:
-    """The rule sees all floats in one dtype, float32 at the least. Each gradient is rounded once, to its input's."""
+    """Makes a gradient rule compute in one dtype, at least float32, and round each result once, to its input's."""
 
     @functools.wraps(rule)
     def widened(op: object, g: Graph, dy: Any, y: Any, *inputs: Value | None) -> Any:
@@ -130,12 +130,13 @@ def expand_like(x: Value, like: Value) -> Value:
 
 
 def attains(x: Value, extremum: Value) -> Value:
-    """Where x is the least or the greatest, of which NaN is both."""
+    """True where x equals the extremum that was taken of it, and where x is NaN, which wins every comparison."""
     return (x == extremum) | apply("IsNaN", x)
 
 
 def size_as_float(size: Value | Size, like: Value) -> Value:
-    """ReduceL1 hides the formula, of which a Cast would otherwise assume that the float holds it exactly."""
+    """A size as a scalar of the dtype of `like`."""
+    # ReduceL1 hides the formula, of which a Cast would otherwise assume that the float holds it exactly.
     held = size if isinstance(size, Value) else like.graph.constant([size])
     return cast_like(apply("ReduceL1", held, keepdims=False), like)
 

@@ -29,7 +29,7 @@ def given(values: Iterable[Value | None]) -> list[Value]:
 
 
 def ancestry(nodes: Sequence[Node], tensors: Iterable[Tensor]) -> set[Node]:
-    """The nodes that the tensors are computed by."""
+    """The nodes that are needed to compute the tensors."""
     needed: set[Tensor | None] = set(tensors)
     found = set()
     for node in reversed(nodes):

@@ -1,4 +1,4 @@
-"""Sliding windows and their adjoints, in ONNX's operators: for gradients, and for the formulas that are saved."""
+"""Sliding windows and their adjoints, in ONNX's operators: for gradients, and for the expansions that are saved."""
 
 from __future__ import annotations
 
