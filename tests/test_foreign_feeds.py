@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import opgraph as og
+from opgraph.testing.contenders import default_devices
 
-DEVICES = ["cpu"]
+DEVICES = default_devices()
 
 
 def doubled(x, device, dtype="float32"):
