@@ -563,3 +563,16 @@ def test_a_recursive_closure_defined_again_is_no_clash():
         data = pickle.dumps(graph_of("Times"))
     define()
     assert run(pickle.loads(data)) == [1, -8, 27]
+
+
+def test_an_executable_keeps_its_kernel_beside_a_graph_with_a_later_one():
+    def define_neg(offset):
+        og.register_kernel("Neg", name="mine")(lambda xp, op, x: offset - x)
+
+    with og.registry.scope():
+        define_neg(10)
+        executable = og.compile(graph_of("Neg"))
+        define_neg(20)
+        data = pickle.dumps((graph_of("Neg"), executable))
+    with pytest.raises(og.RegistryError, match="another version is in use"):
+        pickle.loads(data)

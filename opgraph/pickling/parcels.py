@@ -88,17 +88,22 @@ def receive(needed: Mapping[str, Parcels], others: Mapping[str, Parcels]) -> Rec
         inferers = {op: _register_class(op, parcel, opened) for op, (parcel, _) in needed.items() if parcel}
         for op, parcels in others.items():
             with contextlib.suppress(RegistryError):
-                is_spare = not (record := registry.find(op)) or record.inferer in registry.spares
-                inferer = _register_class(op, parcels[0], opened)  # type: ignore[arg-type]
-                if is_spare:
-                    registry.spares.add(inferer)
-                _register_kernels(op, parcels, opened)
+                _register_spare(op, parcels, opened)
         registry.spares.difference_update(inferers.values())
-        receipt = Receipt(
-            inferers, [k for op, parcels in needed.items() for k in _register_kernels(op, parcels, opened)]
-        )
+        kernels = [kernel for op, parcels in needed.items() for kernel in _register_kernels(op, parcels, opened)]
+        receipt = Receipt(inferers, kernels)
         _receipts.add(receipt)
     return receipt
+
+
+def _register_spare(op: str, parcels: Parcels, opened: Callable[[Parcel], Any]) -> None:
+    """Registers an operator that the pickle was not seen to need. If the name was free, it stays free to take."""
+    assert parcels[0]
+    was_free = not (record := registry.find(op)) or record.inferer in registry.spares
+    inferer = _register_class(op, parcels[0], opened)
+    if was_free:
+        registry.spares.add(inferer)
+    _register_kernels(op, parcels, opened)
 
 
 def _register_class(op: str, parcel: Parcel, opened: Callable[[Parcel], Any]) -> type[Primitive]:

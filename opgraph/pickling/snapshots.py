@@ -140,7 +140,9 @@ def _restore_op(receipt: Receipt, inferer: str | type[Primitive], state: dict[st
 
 
 def _once(make: Callable[..., Any], *arguments: Any) -> Any:
-    return _in_pickles.get((make, *arguments)) or _in_pickles.setdefault((make, *arguments), make(*arguments))
+    """Returns `make(*arguments)`, the same object for as long as a pickler holds it."""
+    key = make, id(_compiled_with.get(None)), *arguments
+    return _in_pickles.get(key) or _in_pickles.setdefault(key, make(*arguments))
 
 
 def _table() -> Table:
