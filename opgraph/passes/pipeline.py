@@ -20,6 +20,7 @@ from opgraph.passes.fuse import fuse_elementwise
 from opgraph.passes.inline import inline_expansions
 from opgraph.passes.layout import keep_channels_last
 from opgraph.passes.moves import simplify_moves, uncover_transposes
+from opgraph.passes.nest import nest_chains
 from opgraph.passes.norms import recognise_norms
 from opgraph.passes.products import absorb_epilogues, make_linear
 from opgraph.passes.prune import prune
@@ -41,6 +42,7 @@ PASSES = (
     absorb_epilogues,
     simplify_moves,
     fuse_elementwise,
+    nest_chains,
 )
 
 
