@@ -1,5 +1,6 @@
 """The rewrites on each device and in each float dtype: which apply, how exact they are, and their infinities."""
 
+import re
 import sys
 
 import numpy as np
@@ -200,3 +201,20 @@ def test_the_check_of_the_passes_notices_a_false_type(monkeypatch):
     monkeypatch.setattr("opgraph.passes.layout.permuted", lambda shape, perm: shape)
     with pytest.raises((AssertionError, og.InferenceError), match="keep_channels_last"):
         lower_and_check(built(convolutions, "float32", 2).draft.program(), Settings())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "device", "line"),
+    [
+        (attention, "cpu", "_Rotary .*: numba"),
+        pytest.param(attention, *GPU.values, "_Attention .*: cuda", marks=GPU.marks),
+        pytest.param(linear, *GPU.values, "_Linear .*: cuda", marks=GPU.marks),
+        pytest.param(convolutions, *GPU.values, "_Conv .*: cuda", marks=GPU.marks),
+    ],
+)
+def test_large_tensors_get_the_tuned_kernels(build, device, line):
+    g = built(build, "float32", 200)
+    executable = og.compile(g, device)
+    executable.run(g.feeds)
+    assert re.search(line, executable.explain())

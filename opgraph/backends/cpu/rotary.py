@@ -11,6 +11,8 @@ from opgraph.dtypes import FLOAT32
 
 @numba_kernel("_Rotary", dtypes=[FLOAT32])
 class Rotary(NativeKernel):
+    is_layer = True
+
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         (x, cos, sin), [y] = inputs, outputs
         strides = strides_of(x.shape)
