@@ -56,7 +56,7 @@ class OpRecord:
         return [kernel for listed in self.kernels.values() for kernel in listed if not kernel.is_builtin]
 
     def without(self, unwanted: Callable[[str, KernelRecord], bool]) -> OpRecord:
-        """Less each kernel for which `unwanted(operator's name, it)` holds."""
+        """Returns the record less each kernel for which `unwanted(operator's name, it)` holds."""
         left = {kind: tuple(k for k in old if not unwanted(self.name, k)) for kind, old in self.kernels.items()}
         return attrs.evolve(self, kernels={kind: kept for kind, kept in left.items() if kept})
 
@@ -71,12 +71,12 @@ spares: weakref.WeakSet[type[Any]] = weakref.WeakSet()
 
 
 def names() -> list[str]:
-    """The names of all operators, sorted, less the internal ones, which start with an underscore."""
+    """Returns the names of all operators, sorted, less the internal ones, which start with `_`."""
     return sorted(record.name for record in records() if not record.name.startswith("_"))
 
 
 def lookup(name: str) -> OpRecord:
-    """An operator's inferer class and kernels."""
+    """Returns an operator's inferer class and kernels, or raises RegistryError."""
     record = find(name) if isinstance(name, str) else None
     if record is None:
         broken = "".join(f"\n  {failure}" for failure in plugins.failures.copy().values())
@@ -95,7 +95,7 @@ def records() -> list[OpRecord]:
 
 
 def snapshot() -> Table:
-    """The table as it is now. Records never change, so nothing that is registered later reaches it."""
+    """Returns the table as it is now. Records never change, so nothing that is registered later reaches it."""
     if plugins.are_pending:
         plugins.load()
     return _records.copy()
@@ -115,7 +115,7 @@ def scope() -> Iterator[None]:
 
 
 def origin_of(definition: Any) -> str:
-    """The same when a notebook cell or a module runs again, and different for any other definition."""
+    """Returns a definition's module and qualified name, which stay the same when its cell or module runs again."""
     module = "__main__" if definition.__module__ == "__mp_main__" else definition.__module__  # in a spawned child
     return f"{module}.{getattr(definition, '__qualname__', type(definition).__name__)}"
 
@@ -158,7 +158,7 @@ def drop(unwanted: Callable[[str, Any], bool]) -> None:
 
 
 def _drop_half_imported(package: str) -> None:
-    """Python forgets a module whose import fails. What it had registered by then goes too."""
+    """Removes what a package's modules had registered before their import failed."""
 
     def is_orphan(op: str, definition: Any) -> bool:
         module = definition.module if isinstance(definition, KernelRecord) else definition.__module__

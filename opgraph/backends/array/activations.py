@@ -12,18 +12,18 @@ from opgraph.dtypes import FLOAT64, FLOATS
 
 
 def logistic(xp: ArrayModule, x: Array) -> Array:
-    """Where exp overflows, the result is 0, as it should be."""
+    """Returns 1 / (1 + exp(-x)). Where exp overflows, that is 0, as it should be."""
     return 1 / (1 + xp.exp(-x))
 
 
 def _finite(xp: ArrayModule, x: Array) -> Array:
-    """x with the largest finite numbers for its infinities, so that a factor of 0 gives 0."""
+    """Returns x with the largest finite numbers in place of its infinities, so that a factor of 0 gives 0."""
     largest = float(xp.finfo(x.dtype).max)
     return xp.clip(x, -largest, largest)
 
 
 def _gated(xp: ArrayModule, x: Array, gate: Array) -> Array:
-    """x times a gate that closes toward -inf."""
+    """Returns x * gate, except that -inf * 0 is 0."""
     return xp.maximum(x, float(xp.finfo(x.dtype).min)) * gate
 
 
@@ -38,7 +38,7 @@ def _swish(xp: ArrayModule, x: Array, alpha: float) -> Array:
 
 
 def _gelu(xp: ArrayModule, x: Array, approximate: str) -> Array:
-    """Neither form adds 1 to something near -1, which would lose the negative tail."""
+    """Returns GELU of x. Neither form adds 1 to something near -1, which would lose the negative tail."""
     if approximate == "tanh":
         return _gated(xp, x, logistic(xp, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
     distance = xp.abs(_finite(xp, x))
@@ -109,7 +109,7 @@ def geglu(xp: ArrayModule, op: ops.GeGLU, gate: Array, value: Array) -> Array:
 @array_kernel("LeakyRelu")
 @in_float32
 def leaky_relu(xp: ArrayModule, op: ops.LeakyRelu, x: Array) -> Array:
-    """An extremum is much faster than `where`, which branches."""
+    """Takes the maximum or minimum of x and alpha * x, which is much faster than `where`."""
     scaled = op.alpha * x if op.alpha else 0
     return xp.minimum(x, scaled) if op.alpha > 1 else xp.maximum(x, scaled)
 

@@ -13,7 +13,7 @@ from opgraph.errors import KernelError
 
 
 def _split_heads(x: Array, heads: int | None) -> Array:
-    """A view of [batch, heads, length, head size]."""
+    """Returns a view of x as [batch, heads, length, head size]."""
     if x.ndim == 4:
         return x
     assert heads
@@ -26,7 +26,7 @@ def _join_heads(x: Array, rank: int) -> Array:
 
 
 def _grouped_product(xp: ArrayModule, a: Array, b: Array) -> Array:
-    """a @ b, where b has fewer heads. Those of a that share one are stacked, so b is not repeated."""
+    """Returns a @ b, where b has fewer heads. The heads of a that share one are stacked, so b is not repeated."""
     batch, heads, rows, inner = a.shape
     stacked = a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, inner)
     return xp.matmul(stacked, widened(b).astype(a.dtype, copy=False)).reshape(batch, heads, rows, b.shape[3])
@@ -35,7 +35,7 @@ def _grouped_product(xp: ArrayModule, a: Array, b: Array) -> Array:
 def _out_of_sight(
     xp: ArrayModule, op: ops.Attention, queries: int, keys: int, past: int, valid_keys: Array | None
 ) -> Iterator[Array]:
-    """Masks that are true where a key is hidden from a query by their positions alone."""
+    """Yields masks that are true where a key is hidden from a query by their positions alone."""
     key, first_query = xp.arange(keys), past
     if valid_keys is not None:
         valid_keys = valid_keys.reshape(valid_keys.size, 1, 1, 1)
@@ -63,7 +63,7 @@ def _apply_mask(xp: ArrayModule, scores: Array, mask: Array) -> None:
 
 
 def _weighted_values(xp: ArrayModule, scores: Array, v: Array) -> Array:
-    """Turns the scores into their softmax, in place. A row of nothing but -inf gives zeros, whatever v holds."""
+    """Returns softmax(scores) @ v, with the softmax left in `scores`. A row of -inf gives zeros, whatever v holds."""
     if not scores.size:
         return _grouped_product(xp, scores, v)
     peak = scores.max(axis=-1, keepdims=True)

@@ -12,7 +12,7 @@ ufunc_kernels(BitwiseAnd="bitwise_and", BitwiseOr="bitwise_or", BitwiseXor="bitw
 
 @array_kernel("BitShift")
 def bit_shift(xp: ArrayModule, op: ops.BitShift, a: Array, b: Array) -> Array:
-    """No shift reaches the width of the dtype, where C leaves the result open."""
+    """Shifts each element. It never shifts by the dtype's whole width, where C leaves the result open."""
     last = 8 * a.dtype.itemsize - 1
     within = (b >= 0) & (b <= last)
     shifted = (xp.left_shift if op.direction == "LEFT" else xp.right_shift)(a, xp.where(within, b, last))

@@ -60,7 +60,7 @@ def _correlate(
 def _spread(
     xp: ArrayModule, x: Array, w: Array, bias: Array | None, out: Array, windows: Sequence[Window], groups: int
 ) -> None:
-    """Each cell of x adds a scaled copy of its filter to its window of `out`."""
+    """Adds to each window of `out` a copy of the filter, scaled by that window's cell of x."""
     dtype, depth = accumulator(x.dtype), math.prod(w.shape[1:])
     out, x, windows = _laid_out(xp, out, x, windows, groups)
     image, patches = _canvas(xp, out.shape[:3], windows, dtype)
@@ -78,7 +78,7 @@ def _spread(
 def _laid_out(
     xp: ArrayModule, image: Array, cells: Array, windows: Sequence[Window], groups: int
 ) -> tuple[Array, Array, Sequence[Window]]:
-    """Views, as [N, groups, channels of a group, ...], of an image and of what has a cell for each of its windows.
+    """Returns the image and its `cells`, one for each window, as [N, groups, channels, ...]; and the windows.
 
     Many small images become one, with the batch as its last axis. That makes one large product, and long rows to copy.
     """
@@ -92,7 +92,7 @@ def _laid_out(
 def _columns(
     xp: ArrayModule, image: Array, cells: Array, windows: Sequence[Window]
 ) -> Iterator[tuple[slice, Array, Array]]:
-    """For each tile: its groups, its windows of the image as the columns of matrices, and its part of `cells`.
+    """Yields each tile's groups, its windows of the image as the columns of matrices, and its part of `cells`.
 
     Groups are an axis to tile like any other, so a depthwise tile is a few whole planes, and stays in cache.
     """
@@ -113,7 +113,7 @@ def _columns(
 
 
 def _matrices(xp: ArrayModule, cells: Array, dtype: DType) -> Array:
-    """[N, groups, channels, ...] with its last axes as one."""
+    """Returns [N, groups, channels, ...] with the axes after the channels joined into one."""
     return xp.ascontiguousarray(cells, dtype).reshape(*cells.shape[:3], math.prod(cells.shape[3:]))
 
 
@@ -172,18 +172,18 @@ def max_unpool(
 
 
 def _grouped(x: Array, groups: int) -> Array:
-    """A view with the channels split into [groups, channels of a group]."""
+    """Returns a view with the channels split into [groups, channels of a group]."""
     return x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
 
 
 def _canvas(xp: ArrayModule, leading: Sequence[int], windows: Sequence[Window], dtype: DType) -> tuple[Array, Array]:
-    """Padded zeros, seen two ways: as the image within the padding, and as patches."""
+    """Makes a padded image of zeros, and returns two views of it: the part within the padding, and its patches."""
     padded = xp.zeros((*leading, *(w.before + w.length + max(w.after, 0) for w in windows)), dtype)
     return padded[..., *(slice(w.before, w.before + w.length) for w in windows)], _patches(xp, padded, windows)
 
 
 def _patches(xp: ArrayModule, padded: Array, windows: Sequence[Window]) -> Array:
-    """The view [..., *kernel, *counts] of [..., *padded lengths]. Its elements overlap where the windows do."""
+    """Returns the windows of [..., *padded lengths] as a view [..., *kernel, *counts], whose elements may overlap."""
     lead = padded.ndim - len(windows)
     steps = list(zip(windows, padded.strides[lead:]))
     return xp.lib.stride_tricks.as_strided(
@@ -194,7 +194,7 @@ def _patches(xp: ArrayModule, padded: Array, windows: Sequence[Window]) -> Array
 
 
 def _add_patches(patches: Array, values: Array, windows: Sequence[Window]) -> None:
-    """`patches += values`, in parts whose elements do not overlap: taps that lie within one stride."""
+    """Does `patches += values`, a few taps at a time, so that no addition writes one element twice."""
     for taps in boxes([w.kernel for w in windows], [-(-w.stride // w.dilation) for w in windows]):
         index = (..., *taps, *[slice(None)] * len(windows))
         part = patches[index]

@@ -41,7 +41,7 @@ class _Factor:
         return _Factor(array, [label for label in self.labels if label in kept])
 
     def grouped(self, *groups: Labels) -> Array:
-        """With an axis for each group of labels."""
+        """Returns the array transposed and reshaped to one axis for each group of labels."""
         array, sizes = self.array.transpose([self.labels.index(x) for group in groups for x in group]), self.sizes
         return array.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
@@ -59,7 +59,7 @@ def _contract(xp: ArrayModule, a: _Factor, b: _Factor, kept: set[str]) -> _Facto
 
 
 def _cheapest_pair(factors: Sequence[_Factor], result: Labels) -> tuple[_Factor, _Factor, set[str]]:
-    """The two factors with the smallest product, and the labels that are still needed after it."""
+    """Returns the two factors with the smallest product, and the labels that are still needed after it."""
     pairs = (
         (a, b, set(result).union(*(other.labels for other in factors if other not in (a, b))))
         for a, b in itertools.combinations(factors, 2)

@@ -20,12 +20,12 @@ _FITS = {FLOAT32: (7, 10.0), FLOAT64: (32, 26.0)}  # its degree, and the a at wh
 
 
 def erf(xp: ArrayModule, x: Array) -> Array:
-    """For float32 and float64."""
+    """Returns the error function of float32 or float64 values."""
     return xp.copysign(xp.expm1(_log_erfc(xp, xp.abs(x))), x)
 
 
 def erfc(xp: ArrayModule, a: Array) -> Array:
-    """For float32 and float64 that are at least 0."""
+    """Returns 1 - erf, without cancellation, of float32 or float64 values that are at least 0."""
     return xp.exp(_log_erfc(xp, a))
 
 
@@ -44,7 +44,7 @@ def _log_erfc(xp: ArrayModule, a: Array) -> Array:
 
 @functools.cache
 def _coefficients(dtype: DType) -> list[float]:
-    """Of -q, lowest power first, fitted to the standard library's scalar functions."""
+    """Returns the coefficients of -q, lowest power first, fitted to the standard library's scalar functions."""
     degree, top = _FITS[dtype]
     end = (top - _MIDDLE) / (top + _MIDDLE)
     u = (np.polynomial.chebyshev.chebpts1(400) + 1) * (end + 1) / 2 - 1

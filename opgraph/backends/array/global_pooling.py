@@ -13,7 +13,7 @@ from opgraph.dtypes import INT32
 
 
 def _planes(x: Array) -> tuple[Array, tuple[int, ...]]:
-    """x with its spatial axes as one, and the pooled shape."""
+    """Returns x with its spatial axes joined into one, and the pooled shape."""
     return x.reshape(*x.shape[:2], -1), x.shape[:2] + (1,) * (x.ndim - 2)
 
 

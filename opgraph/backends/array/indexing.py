@@ -67,7 +67,7 @@ def tensor_scatter(
 
 
 def _from_front(stream: Stream, indices: Array, length: int) -> Array:
-    """Checked indices, none negative. They are in range even if the check fails late."""
+    """Checks indices, and returns them counted from the front. They are in range even if the check fails late."""
     if not length:
         raise KernelError("no index is in range for an axis that is empty")
     check_indices(stream, indices, length)
@@ -75,7 +75,7 @@ def _from_front(stream: Stream, indices: Array, length: int) -> Array:
 
 
 def _element_numbers(stream: Stream, indices: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """Where each element that `indices` addresses is, in a flattened array of this shape."""
+    """Returns the place, in a flattened array of this shape, of each element that `indices` addresses."""
     numbers = _from_front(stream, indices, shape[axis]) * math.prod(shape[axis + 1 :])
     for other, size in enumerate(indices.shape):
         if other != axis and size > 1:
@@ -85,7 +85,7 @@ def _element_numbers(stream: Stream, indices: Array, shape: tuple[int, ...], axi
 
 
 def _slice_numbers(stream: Stream, indices: Array, shape: tuple[int, ...], shared: int) -> Array:
-    """Where each slice that a row of `indices` addresses is, once the axes before the slices are flattened."""
+    """Returns the place of each slice that a row of `indices` addresses, with the axes before it flattened."""
     xp, batch = stream.xp, shape[:shared]
     numbers = xp.arange(math.prod(batch)).reshape(batch + (1,) * (indices.ndim - 1 - shared))
     for column, length in enumerate(shape[shared : shared + indices.shape[-1]]):
@@ -94,7 +94,7 @@ def _slice_numbers(stream: Stream, indices: Array, shape: tuple[int, ...], share
 
 
 def scatter(xp: ArrayModule, reduction: str, target: Array, rows: Array, updates: Array) -> None:
-    """Reduce each `updates[i]` into `target[rows[i]]`. Rows may repeat."""
+    """Reduces each `updates[i]` into `target[rows[i]]`. Rows may repeat."""
     if reduction == "none":
         target[rows] = updates
     elif reduction == "mean":
@@ -110,7 +110,7 @@ def scatter(xp: ArrayModule, reduction: str, target: Array, rows: Array, updates
 
 
 def _scatter_by_sorting(xp: ArrayModule, combine: np.ufunc, target: Array, rows: Array, updates: Array) -> None:
-    """Where a GPU has no atomic instruction: a scan with doubling strides leaves the total in a row's last update."""
+    """Scatters without atomic instructions: sorts by row, and scans so that a row's last update has the total."""
     order = xp.argsort(rows)
     rows, totals, stride = rows[order], updates[order], 1
     while stride < rows.size:

@@ -16,12 +16,12 @@ Tap: TypeAlias = tuple[Array, Array]  # positions along one axis, which are whol
 
 
 def working_dtype(dtype: DType) -> DType:
-    """The narrowest float, from float32 up, in which to blend values of a dtype."""
+    """Returns the narrowest float, from float32 up, in which to blend values of a dtype."""
     return FLOAT32 if dtype == FLOAT32 or dtype in HALVES or dtype.itemsize <= 2 else FLOAT64
 
 
 def cubic_filter(xp: ArrayModule, distance: Array, a: float) -> Array:
-    """Keys' cubic, at distances of 0 or more."""
+    """Returns the weights of Keys' cubic filter, at distances of 0 or more."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (distance - 1) * xp.square(xp.minimum(distance, 2) - 2)
     return xp.where(distance <= 1, near, far)
@@ -49,11 +49,11 @@ class Images:
         self._cells, self._rows = cells, cells.reshape(math.prod(cells.shape[:-1]), x.shape[1])
 
     def read(self, image: Array, positions: Sequence[Array]) -> Array:
-        """The cells at whole positions, one array for each axis, which broadcast with the images' numbers."""
+        """Returns the cells at whole positions, given as one array for each axis. Those broadcast with `image`."""
         return self._gather(image, [self._index(position, axis) for axis, position in enumerate(positions)])
 
     def terms(self, image: Array, taps: Sequence[Sequence[Tap]]) -> Iterator[Array]:
-        """The weighted cells, for each way to pick one tap on every axis."""
+        """Yields the cells times their weights, for each way to pick one tap on every axis."""
         indexed = [[(self._index(at, axis), weight) for at, weight in each] for axis, each in enumerate(taps)]
         for corner in itertools.product(*indexed):
             indices, weights = zip(*corner)
@@ -65,14 +65,14 @@ class Images:
         return functools.reduce(operator.iadd, self.terms(image, taps))
 
     def add(self, image: Array, positions: Sequence[Array], values: Array) -> None:
-        """The adjoint of `read`. What falls outside spoils the zeros, so only `planes` may follow."""
+        """Adds values to the cells that `read` returns. That spoils the zeros outside: only `planes` may follow."""
         rows = self._row(image, [self._index(position, axis) for axis, position in enumerate(positions)])
         channels = self._rows.shape[1]
         places = rows[..., None] * channels + self.xp.arange(channels)  # `at` is much quicker along one axis
         self.xp.add.at(self._rows.reshape(-1), places.ravel(), self.xp.broadcast_to(values, places.shape).ravel())
 
     def planes(self) -> Array:
-        """The batch as [N, C, *lengths] again."""
+        """Returns the batch as [N, C, *lengths] again."""
         return self.xp.moveaxis(self._cells[(slice(None), *map(slice, self.lengths))], -1, 1)
 
     def _index(self, position: Array, axis: int) -> Array:

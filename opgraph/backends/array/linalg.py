@@ -11,7 +11,7 @@ from opgraph.dtypes import FLOATS, HALVES
 
 
 def product(xp: ArrayModule, a: Array, b: Array, out: Array | None = None) -> Array:
-    """`a @ b`, into `out` if that is given. A stack of matrices against one matrix is a single call of BLAS."""
+    """Returns `a @ b`, in `out` if that is given. A stack of matrices times one matrix is a single call of BLAS."""
     if a.ndim <= 2 or b.ndim != 2:
         return xp.matmul(a, b, out=out)
     rows, columns = math.prod(a.shape[:-1]), b.shape[1]

@@ -25,7 +25,7 @@ def linear_attention(
     (batch, heads, size, v_size), length, dtype = last_state.shape, q.shape[1], accumulator(q.dtype)
 
     def by_state(x: Array, width: int) -> Array:
-        """[length, batch, heads, rows, width]: the heads of x that meet each state, repeated if there are too few."""
+        """Returns x as [length, batch, heads, rows, width], with its heads repeated if it has too few."""
         x = x.astype(dtype, copy=False).reshape(batch, length, x.shape[2] // width, width).swapaxes(0, 1)
         x = xp.repeat(x, heads // x.shape[2], axis=2) if x.shape[2] < heads else x
         return x.reshape(length, batch, heads, x.shape[2] // heads, width)

@@ -16,13 +16,13 @@ def _stashed(x: Array, stash_type: DType) -> Array:
 
 
 def _mean(x: Array, axes: Iterable[int]) -> Array:
-    """With the axes kept. NaN, but no warning, if they are empty."""
+    """Returns the mean, with the axes kept. If they are empty it is NaN, with no warning."""
     axes = tuple(axes)
     return x.sum(axis=axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
 
 
 def _moments(xp: ArrayModule, x: Array, axes: Iterable[int]) -> tuple[Array, Array, Array]:
-    """A new array of x less its mean; the mean; the variance. Two passes, so a large mean costs no precision."""
+    """Returns x less its mean, the mean and the variance. It makes two passes, so a large mean costs no precision."""
     axes = tuple(axes)
     mean = _mean(x, axes)
     centered = x - mean

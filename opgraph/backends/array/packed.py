@@ -23,7 +23,7 @@ def _half(blocks: Array, offset: int) -> Array:
 
 
 def _codes(xp: ArrayModule, data: Array, bits: int, run: int) -> Array:
-    """For each run of bytes: the lowest `bits` bits of them all, then the next bits of them all, and so on."""
+    """Unpacks codes of `bits` bits. Each run of bytes gives the lowest code of every byte, then the next, and so on."""
     shifts = xp.arange(0, 8, bits, dtype=UINT8)[:, None]
     return ((data.reshape(len(data), -1, 1, run) >> shifts) & ((1 << bits) - 1)).reshape(len(data), -1)
 
@@ -45,7 +45,7 @@ def _mxfp4(xp: ArrayModule, blocks: Array) -> Array:
 
 
 def _with_sub_blocks(xp: ArrayModule, blocks: Array, top_bits: Array | int = 0) -> Array:
-    """Eight sub-blocks, each with a scale and a minimum of six bits. The last four borrow two bits of the first."""
+    """Decodes blocks of eight sub-blocks, with 6-bit scales and minima. The last four borrow bits of the first four."""
     rests = _codes(xp, blocks[:, 12:16], 4, 4)
     scales, minima = (
         xp.concatenate((first & 63, rest | first >> 6 << 4), axis=1)[:, :, None]

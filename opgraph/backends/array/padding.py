@@ -37,7 +37,7 @@ def pad(
 
 
 def _folded(xp: ArrayModule, places: Array, length: int, mode: str) -> Array:
-    """The place inside an axis that each of these, which may lie outside, repeats."""
+    """Returns, for places that may lie outside an axis, the places inside it that they repeat."""
     if mode == "wrap":
         return places % length
     if mode == "edge" or length == 1:
@@ -52,7 +52,7 @@ def center_crop_pad(xp: ArrayModule, op: ops.CenterCropPad, x: Array, shape: Hos
 
 
 def _place(x: Array, offsets: Iterable[tuple[int, int]], fill: Array | int, out: Array) -> None:
-    """Copy x into `out`, moved by an offset on some axes, and fill what it does not cover."""
+    """Copies x into `out`, moved by an offset on some axes, and fills what it does not cover."""
     for axis, offset in offsets:
         start, stop = max(offset, 0), max(offset + x.shape[axis], 0)
         if start:

@@ -17,7 +17,7 @@ _Index = tuple[Any, ...]
 
 
 def _taps(windows: Sequence[Window]) -> Iterator[tuple[_Index, _Index]]:
-    """For each tap, in row-major order: the windows in which it lands on a real cell, and those cells."""
+    """Yields, for each tap in row-major order, the windows in which it lands on a real cell, and those cells."""
     reaches = [[reach for reach in map(w.reach, range(w.kernel)) if reach[0].stop > reach[0].start] for w in windows]
     for tap in itertools.product(*reaches):
         yield (..., *(reach[0] for reach in tap)), (..., *(reach[1] for reach in tap))
@@ -42,12 +42,12 @@ def _maxima(xp: ArrayModule, x: Array, windows: Sequence[Window], with_argmax: b
 
 
 def _plane_starts(xp: ArrayModule, x: Array) -> Array:
-    """The offset of each (n, c) in the whole of x, shaped to broadcast against it."""
+    """Returns the offset of each plane (n, c) in the whole of x, shaped to broadcast against x."""
     return (xp.arange(x.shape[0] * x.shape[1]) * math.prod(x.shape[2:])).reshape(x.shape[:2] + (1,) * (x.ndim - 2))
 
 
 def add_at_winners(xp: ArrayModule, x: Array, dy: Array, positions: Array) -> Array:
-    """Zeros shaped like x, plus each dy at its position in its plane."""
+    """Returns zeros shaped like x, with each dy added at its position in its plane."""
     wide = dtypes.accumulator(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.INT64  # integers wrap alike in any width
     dx = xp.zeros(x.size, wide)
     xp.add.at(dx, (positions + _plane_starts(xp, x)).ravel(), dy.astype(wide, copy=False).ravel())

@@ -14,7 +14,7 @@ from opgraph.ops.quantization import Scaling
 
 
 def _along(parameter: Array, axis: int, rank: int) -> Array:
-    """One value, or one for each place along an axis, shaped to broadcast."""
+    """Reshapes a parameter, one value or one for each place along an axis, so that it broadcasts."""
     return parameter.reshape(() if parameter.size == 1 else (parameter.size, *(1,) * (rank - 1 - axis % rank)))
 
 
@@ -68,7 +68,7 @@ def _by_row(parameter: Array | None) -> Array | None:
 
 
 def _matrix_sums(xp: ArrayModule, a: Array, a_zero_point: Array | None, b: Array, b_zero_point: Array | None) -> Array:
-    """With a vector as a matrix of one row or column, so that parameters broadcast against the result."""
+    """Returns the product of a and b less their zero points. A vector counts as one row or one column."""
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     return product(xp, _centered(a, _by_row(a_zero_point)), _centered(b, b_zero_point))
 

@@ -24,7 +24,7 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 def _uniform(xp: ArrayModule, op: Random, shape: tuple[int, ...]) -> Array:
-    """Float64 draws in [0, 1)."""
+    """Returns float64 draws in [0, 1)."""
     key = os.urandom(8) if op.seed is None else hashlib.sha256(op.seed.hex().encode()).digest()[:8]
     bits = xp.arange(math.prod(shape), dtype=xp.uint64) * np.uint64(_STEP) + np.uint64(int.from_bytes(key))
     for shift, multiplier in _ROUNDS:

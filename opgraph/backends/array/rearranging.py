@@ -8,13 +8,13 @@ from opgraph.backends.device import Array, ArrayModule, Stream
 
 
 def _as_blocks(image: Array, side: int) -> Array:
-    """A view with the axes (batch, depth, row in block, column in block, row, column)."""
+    """Returns a view with the axes (batch, depth, row in block, column in block, row, column)."""
     batch, depth, height, width = image.shape
     return image.reshape(batch, depth, height // side, side, width // side, side).transpose(0, 1, 3, 5, 2, 4)
 
 
 def _channels_as_blocks(image: Array, side: int, mode: str) -> Array:
-    """The same view of an image that holds the blocks in its channels."""
+    """Returns the same view as `_as_blocks`, of an image that holds the blocks in its channels."""
     batch, _, height, width = image.shape
     if mode == "CRD":
         return image.reshape(batch, -1, side, side, height, width)

@@ -86,7 +86,7 @@ _CELLS = {"RNN": _Cell, "GRU": _GRUCell, "LSTM": _LSTMCell}
 def _scan(
     xp: ArrayModule, cell: _Cell, projected: Array, states: _States, live: Array | None, backward: bool, y: Array
 ) -> _States:
-    """Fill y, and return the last states. A sample's states stand still wherever it is not `live`."""
+    """Runs the cell over all steps, fills y, and returns the last states. A sample waits where it is not `live`."""
     for t in range(len(projected))[:: -1 if backward else 1]:
         stepped = cell.step(projected[t], states)
         states = stepped if live is None else [xp.where(live[t], new, old) for new, old in zip(stepped, states)]

@@ -89,7 +89,7 @@ def resize_grad(
 
 @functools.lru_cache(maxsize=64)
 def _rounds(op: Resizing, axis: _Axis, dtype: DType) -> list[tuple[HostArray, HostArray, HostArray]]:
-    """Each read along an axis, as a cell, its reader and a weight. No round has a cell twice, so `+=` is safe."""
+    """Returns an axis's reads as rounds of (cells, readers, weights). No round has a cell twice, so `+=` is safe."""
     position, inside = _reads(np, op, axis, dtype)
     if op.mode == "nearest":
         cells, weights = _nearest(np, op, position)[None], np.ones((1, axis.size))
@@ -104,7 +104,7 @@ def _rounds(op: Resizing, axis: _Axis, dtype: DType) -> list[tuple[HostArray, Ho
 
 
 def _turn(axis: _Axis) -> tuple[bool, int]:
-    """Shrink first, and take single elements from the last axis while the tensor is small."""
+    """Returns a sort key for the axes: shrink first, and handle the slow last axis while the tensor is smallest."""
     return axis.size > axis.length, -axis.number if axis.size > axis.length else axis.number
 
 
@@ -129,7 +129,7 @@ def _axes(
 
 
 def _reads(xp: ArrayModule, op: Resizing, axis: _Axis, dtype: DType) -> tuple[Array, Array | None]:
-    """The positions to read values of this dtype at and, for a crop, which of them are inside the input."""
+    """Returns the positions to read an axis at and, for a crop, which of them are inside the input."""
     # Float32 positions pick the same nearest cells as the runtimes that models are made with.
     wide = (op.mode != "nearest" and dtype == FLOAT64) or max(axis.size, axis.length) > _FLOAT32_POSITIONS
     position = _positions(xp, op, axis, FLOAT64 if wide else FLOAT32)
@@ -140,7 +140,7 @@ def _reads(xp: ArrayModule, op: Resizing, axis: _Axis, dtype: DType) -> tuple[Ar
 
 
 def _positions(xp: ArrayModule, op: Resizing, axis: _Axis, dtype: DType) -> Array:
-    """Where in the input each cell of the output lies."""
+    """Returns where in the input each cell of the output lies."""
     cell, last = xp.arange(axis.size, dtype=dtype), axis.length - 1
     match op.coordinate_transformation_mode:
         case "asymmetric":
@@ -170,7 +170,7 @@ def _nearest(xp: ArrayModule, op: Resizing, position: Array) -> Array:
 
 
 def _filter(xp: ArrayModule, op: Resizing, axis: _Axis, position: Array) -> tuple[Array, Array]:
-    """The cells to blend and their weights, each as [taps, size]."""
+    """Returns the cells to blend and their weights, each as [taps, size]."""
     stretched = op.antialias and axis.scale < 1
     if stretched:
         reach = math.ceil((1 if op.mode == "linear" else 2) / axis.scale)
@@ -200,12 +200,12 @@ def _blend(xp: ArrayModule, op: Resizing, x: Array, axis: _Axis, position: Array
 
 
 def _take(xp: ArrayModule, x: Array, axis: _Axis, cells: Array) -> Array:
-    """The edges repeat outward."""
+    """Returns those cells of x along the axis. A cell outside it gives the nearest edge."""
     return xp.take(x, xp.clip(cells, 0, axis.length - 1).astype(INT64), axis=axis.number)
 
 
 def _narrowed(xp: ArrayModule, y: Array, dtype: DType) -> Array:
-    """Floats become integers by rounding, and stop at the dtype's limits."""
+    """Converts to the output's dtype. Floats become integers by rounding, and stop at the dtype's limits."""
     if y.dtype != dtype and dtype in dtypes.INTEGERS:
         low, high = dtypes.limits(dtype)
         y = xp.clip(xp.rint(y), float(low), float(high) if float(high) == high else math.nextafter(high, 0))

@@ -70,7 +70,7 @@ def affine_grid(xp: ArrayModule, op: ops.AffineGrid, theta: Array, size: HostArr
 
 
 class _Samples:
-    """Where RoiAlign samples its regions."""
+    """The positions at which RoiAlign samples its regions."""
 
     def __init__(self, xp: ArrayModule, op: RoiAligning, x: Array, rois: Array) -> None:
         self._xp, self._op, self._lengths, self.bins = xp, op, x.shape[2:], (op.output_height, op.output_width)
@@ -92,7 +92,7 @@ class _Samples:
         return linear_taps(xp, xp.where(near, xp.clip(position, 0, length - 1), -2))
 
     def slopes(self, axis: int, regions: Array, box: slice, samples: int) -> tuple[Array, Array]:
-        """How far each sample moves with its region's start, and with its end. Along the edge it does not."""
+        """Returns the derivatives of each sample's position by its region's start and end. At an edge they are 0."""
         xp, position = self._xp, self._positions(axis, regions, box, samples)
         inside = ((position > 0) & (position < self._lengths[axis] - 1)).astype(position.dtype) * self._op.spatial_scale
         bins, within = (xp.arange(count, dtype=position.dtype) for count in (self.bins[axis], samples))
@@ -179,7 +179,7 @@ def max_roi_pool_argmax(xp: ArrayModule, op: ops.MaxRoiPoolArgmax, x: Array, roi
 def _bin_cells(
     xp: ArrayModule, op: RoiMaximum, x: Array, rois: Array, stream: Stream
 ) -> Iterator[tuple[tuple[Array, ...], Array, list[Array]]]:
-    """For each tile of [regions, bins, bins]: its index, its images, and the cells of its bins on each axis."""
+    """Yields, for each tile of [regions, bins, bins], its index, its images, and its bins' cells on each axis."""
     numbers = _image_numbers(xp, stream, rois[:, 0], len(x))
     scaled = rois[:, 1:] * op.spatial_scale
     corners = xp.trunc(scaled + xp.copysign(0.5, scaled))
@@ -191,7 +191,7 @@ def _bin_cells(
         stops.append(xp.clip(xp.ceil(edges[:, 1:]) + start, 0, length))
 
     def cells(axis: int, regions: Array, box: slice, samples: int) -> Array:
-        """A short bin repeats its last cell, and an empty one reads outside the image."""
+        """Returns each bin's cells. A short bin repeats its last one, and an empty bin reads outside the image."""
         first, stop = firsts[axis][regions][:, box], stops[axis][regions][:, box]
         cell = xp.minimum(first + xp.arange(samples, dtype=x.dtype)[:, None, None], stop - 1)
         return _spread(xp.where(first < stop, cell, -1), axis)
@@ -209,14 +209,14 @@ def _image_numbers(xp: ArrayModule, stream: Stream, numbers: Array, batch: int) 
 
 
 def _spread(positions: Array, axis: int) -> Array:
-    """One axis's [samples, regions, bins], to broadcast as [samples, samples, regions, bins, bins]."""
+    """Reshapes one axis's [samples, regions, bins] to broadcast as [samples, samples, regions, bins, bins]."""
     return positions[:, None, :, :, None] if axis == 0 else positions[None, :, :, None, :]
 
 
 def _region_tiles(
     xp: ArrayModule, shape: Sequence[int], counts: tuple[int, ...] | Array
 ) -> Iterator[tuple[Array, list[slice], list[int]]]:
-    """Tiles of [regions, bins, bins, C] whose bins have the same number of samples on each axis, and that number.
+    """Yields tiles of [regions, bins, bins, C] whose bins have equal numbers of samples, with those numbers.
 
     `counts` is one pair for all regions, or a pair for each. The latter size the work, so the host reads them.
     """

@@ -12,7 +12,7 @@ from opgraph.ops.signal import CosineWindow
 
 
 def _joined(xp: ArrayModule, x: Array) -> Array:
-    """The real or complex numbers whose parts lie along the last axis."""
+    """Returns the real or complex numbers whose parts lie along the last axis."""
     return (x if x.shape[-1] == 1 else x.view(xp.promote_types(x.dtype, xp.complex64)))[..., 0]
 
 

@@ -37,7 +37,7 @@ def hardmax(xp: ArrayModule, op: ops.Hardmax, x: Array) -> Array:
 @array_kernel("LogCumSumExp")
 @in_float32
 def log_cum_sum_exp(xp: ArrayModule, op: ops.LogCumSumExp, x: Array) -> Array:
-    """Each pass doubles the number of entries that a total covers; CuPy has no `logaddexp.accumulate`."""
+    """Scans in passes that each double the entries that a total covers, as CuPy has no `logaddexp.accumulate`."""
     axis, y = op.axis % x.ndim, x.copy()
     for doubling in range((x.shape[axis] - 1).bit_length()):
         later, earlier = along(axis, slice(2**doubling, None)), along(axis, slice(-(2**doubling)))

@@ -40,7 +40,7 @@ def non_max_suppression(
 
 
 def _suppress(lows: HostArray, highs: HostArray, overlap: float, limit: int) -> list[int]:
-    """Which boxes to keep, of those whose corners are the columns, best first."""
+    """Returns which boxes to keep. Each column has one box's corners, and the best box comes first."""
     areas, left = (highs - lows).prod(axis=0), np.arange(lows.shape[1])
     kept: list[int] = []
     while left.size and len(kept) < limit:

@@ -15,7 +15,7 @@ _GPU_SCRATCH = 2**26
 
 
 def tiles(xp: ArrayModule, shape: Sequence[int], cost: int) -> Iterator[tuple[slice, ...]]:
-    """Boxes that cover `shape`, each of whose cells needs `cost` scratch elements. Later axes are cut last."""
+    """Returns boxes that cover `shape`, given that a cell needs `cost` scratch elements. Later axes are cut last."""
     room = (_CPU_SCRATCH if xp is np else _GPU_SCRATCH) // max(cost, 1)
     steps = []
     for size in reversed(shape):
@@ -25,6 +25,6 @@ def tiles(xp: ArrayModule, shape: Sequence[int], cost: int) -> Iterator[tuple[sl
 
 
 def boxes(shape: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Boxes of the shape `steps`, or smaller at the far edges, that cover `shape`."""
+    """Returns boxes of the shape `steps`, or smaller at the far edges, that cover `shape`."""
     cuts = ([slice(start, start + step) for start in range(0, size, step)] for size, step in zip(shape, steps))
     return itertools.product(*cuts)

@@ -30,7 +30,7 @@ class _Staging:
 
 
 def _notes(window: Window, counts_cells: bool) -> HostArray:
-    """For each window along an axis: how many real cells it has, or where the first is."""
+    """Returns, for each window along an axis, either its number of real cells or the place of the first."""
     starts = np.arange(window.count) * window.stride - window.before
     skipped = np.maximum(-(starts // window.dilation), 0)
     reached = np.minimum((window.length - 1 - starts) // window.dilation + 1, window.kernel)

@@ -34,7 +34,7 @@ _UNUSED = _Block(np.empty(0), 0).references()
 
 
 class Recycler:
-    """A thread takes a block out of the queue while it looks at it, so no lock is needed."""
+    """Hands out arrays in memory that nothing refers to any more. A thread takes a block off the queue to use it."""
 
     def __init__(self) -> None:
         self._blocks: collections.deque[_Block] = collections.deque(maxlen=_MAX_BLOCKS)

@@ -11,7 +11,7 @@ from opgraph.dtypes import INT32, INT64
 
 
 def _table_bits(length: int) -> int:
-    """Room for every element to be distinct, with the table at most half full; short rows get more."""
+    """Returns log2 of the hash table's size: at most half full if all elements differ, and roomier for short rows."""
     if length >= 2**30:
         raise Decline("the rows are too long for its 32-bit numbers")
     return (2 * length - 1).bit_length() + 2 * (length <= 1 << 13)
@@ -28,7 +28,7 @@ class UniqueWithPad(NativeKernel):
 
 @numba_kernel("Unique")
 class Unique(NativeKernel):
-    """The values are gathered in workspace, since y cannot be allocated until they are counted."""
+    """Gathers the distinct values in workspace first, since y cannot be allocated until they are counted."""
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         [x], bits = inputs, _table_bits(inputs[0].size)
