@@ -42,6 +42,7 @@ def test_importing_and_running_small_graphs_loads_nothing_heavy():
     code = """
 import sys, numpy, opgraph
 opgraph.ops.ArgMaxWithValue(axis=1)(numpy.eye(3))
+opgraph.jit(abs)(numpy.eye(3))
 print(sorted({"numba", "llvmlite", "onnx", "rich", "pygraphviz", "cupy", "pytest", "torch"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,6 +25,18 @@ if TYPE_CHECKING:
 
 # NumPy's functions by name, such as "sum" and "linalg.norm". The next layer, opgraph.numpy, fills it.
 NUMPY: dict[str, Callable[..., Any]] = {}
+
+# The graph that takes an array made from nothing, such as `og.numpy.zeros(3)`: that of a trace, a rule or a function.
+building: ContextVar[Graph] = ContextVar("building")
+
+
+@contextlib.contextmanager
+def building_in(g: Graph) -> Iterator[None]:
+    token = building.set(g)
+    try:
+        yield
+    finally:
+        building.reset(token)
 
 
 class MissingAttributeError(GraphError, AttributeError):
@@ -123,6 +137,10 @@ class Value:
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.itemsize
 
     @property
     def device(self) -> Graph:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opgraph.builder import Graph, Value, graph
-from opgraph.builder.value import NUMPY
+from opgraph.builder.value import NUMPY, building
 from opgraph.errors import GraphError, OpGraphError
-from opgraph.numpy.operands import apply, as_value, building
+from opgraph.numpy.operands import apply, as_value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

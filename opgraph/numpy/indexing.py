@@ -13,9 +13,9 @@ from opgraph.builder import Value
 from opgraph.dims import Condition, Expr, Size
 from opgraph.dtypes import BOOL
 from opgraph.errors import InferenceError
-from opgraph.numpy.creation import arange
+from opgraph.numpy.creation import arange, full, meshgrid
 from opgraph.numpy.dispatch import implements
-from opgraph.numpy.operands import apply, as_indices, as_size, as_value, axis_of, known, require
+from opgraph.numpy.operands import apply, as_indices, as_size, as_sizes, as_value, axis_of, known, require
 from opgraph.numpy.shapes import (
     FIRST,
     LAST,
@@ -159,6 +159,25 @@ def nonzero(a: Value) -> tuple[Value, ...]:
 
 implements("flatnonzero")(lambda a: nonzero(ravel(a))[0])
 implements("argwhere")(lambda a: apply("NonZero", a).T)
+
+
+@implements("ix_")
+def open_mesh(*vectors: Any) -> tuple[Value, ...]:
+    picks = [nonzero(x)[0] if is_mask(x) else x for x in map(_as_array, vectors)]
+    return meshgrid(*picks, sparse=True, indexing="ij")
+
+
+@implements()
+def unravel_index(indices: Any, shape: Any) -> tuple[Value, ...]:
+    sizes, places = as_sizes(shape), as_indices(indices)
+    places = apply("Gather", arange(dims.product(sizes)), apply("Where", places < 0, LAST, places))  # or an error
+    return tuple(places // dims.product(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+
+
+@implements()
+def delete(arr: Value, obj: Any, axis: int | None = None) -> Value:
+    arr, axis = along(arr, axis)
+    return compress(full(arr.shape[axis], True).at[obj].set(False), arr, axis)
 
 
 @implements()

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opgraph import dtypes
-from opgraph.builder import Graph, Value
+from opgraph.builder import Value
 from opgraph.builder.literals import exactly, plain_array
+from opgraph.builder.value import building
+from opgraph.builder.value import building_in as building_in
 from opgraph.dims import Condition, Expr, Real, Size, Truth
 from opgraph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, DType
 from opgraph.errors import GraphError, InferenceError
@@ -20,17 +20,6 @@ from opgraph.errors import GraphError, InferenceError
 # What promotion sees of an operand. Python's `int` and `float` are weak: they adapt to the array beside them.
 Kind: TypeAlias = DType | type[int] | type[float]
 Axes: TypeAlias = int | Sequence[int] | None
-
-building: ContextVar[Graph] = ContextVar("building")  # set during a trace, and during each function's call
-
-
-@contextlib.contextmanager
-def building_in(g: Graph) -> Iterator[None]:
-    token = building.set(g)
-    try:
-        yield
-    finally:
-        building.reset(token)
 
 
 def apply(op: str, *inputs: Any, **attributes: Any) -> Value:

@@ -7,13 +7,14 @@ from typing import Any
 
 from opgraph import dims
 from opgraph.builder import Value
+from opgraph.builder.value import building
 from opgraph.dims import Size
 from opgraph.errors import InferenceError
 from opgraph.infer.context import Context
 from opgraph.ir import Shape
 from opgraph.ir.types import format_shape, same_shape
 from opgraph.numpy.dispatch import implements
-from opgraph.numpy.operands import Axes, apply, as_sizes, as_value, axes_of, axis_of, building, require
+from opgraph.numpy.operands import Axes, apply, as_sizes, as_value, axes_of, axis_of, require
 
 FIRST, LAST = -(2**63), 2**63 - 1  # a Slice's bounds for "all the way"
 
@@ -32,11 +33,16 @@ def reshaped(x: Value, shape: Sequence[Size]) -> Value:
     return x if is_same else apply("Reshape", x, list(shape), allowzero=True)
 
 
+def _is_fortran(order: str) -> bool:
+    require(order in ("C", "F"), f"the order {order!r} is not supported: a value has no layout in memory")
+    return order == "F"
+
+
 @implements(view=True)
 def reshape(a: Value, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Value:
-    """Where the other sizes leave a -1 open because one is 0, those that the array has too are taken as kept."""
+    """Sizes that the array has too cancel before a -1 is worked out, so an empty batch is no obstacle."""
     sizes = as_sizes(newshape if shape is None else shape)
-    if order == "F":
+    if _is_fortran(order):
         return reshape(a.T, sizes[::-1]).T
     open_axes = [axis for axis, size in enumerate(sizes) if dims.same(size, -1)]
     if len(open_axes) != 1 or a.type.shape is None:
@@ -58,7 +64,7 @@ def reshape(a: Value, shape: Any = None, order: str = "C", *, newshape: Any = No
 
 @implements(view=True)
 def ravel(a: Value, order: str = "C") -> Value:
-    return a if a.type.shape is not None and a.ndim == 1 else apply("Reshape", a.T if order == "F" else a, [-1])
+    return a if a.type.shape is not None and a.ndim == 1 else apply("Reshape", a.T if _is_fortran(order) else a, [-1])
 
 
 def along(x: Value, axis: int | None) -> tuple[Value, int]:
@@ -182,7 +188,8 @@ def cut(x: Value, axis: int, start: Size | Value = 0, stop: Size | Value = LAST)
 def roll(a: Value, shift: Any, axis: Axes = None) -> Value:
     if axis is None:
         return reshaped(roll(ravel(a), shift, 0), a.known_shape)
-    shifts, axes = as_sizes(shift), list(axis) if isinstance(axis, Sequence) else [axis]
+    shifts = [shift] if isinstance(shift, Value) and not shift.ndim else as_sizes(shift)
+    axes = list(axis) if isinstance(axis, Sequence) else [axis]
     count, result = max(len(shifts), len(axes)), a
     for steps, each in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
         length = a.shape[axis_of(each, a.ndim)]

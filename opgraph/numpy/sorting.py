@@ -36,6 +36,15 @@ implements("partition")(lambda a, kth, axis=-1: sort(a, axis))
 implements("argpartition")(lambda a, kth, axis=-1: argsort(a, axis))
 
 
+@implements()
+def lexsort(keys: Any) -> Value:
+    first, *others = map(as_value, keys)
+    order = argsort(first)
+    for key in others:
+        order = apply("GatherElements", order, argsort(apply("GatherElements", key, order, axis=-1)), axis=-1)
+    return order
+
+
 def _search(op: str) -> Any:
     def search(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
         x, searched = along(a, axis)

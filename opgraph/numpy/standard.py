@@ -10,10 +10,9 @@ import numpy as np
 
 from opgraph import dtypes
 from opgraph.builder import Value
-from opgraph.builder.value import NUMPY
+from opgraph.builder.value import NUMPY, building
 from opgraph.errors import GraphError
 from opgraph.ir.types import MAX_RANK
-from opgraph.numpy.operands import building
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
@@ -26,6 +25,7 @@ ALIASES = {
     "bitwise_not": "invert",
     "bitwise_right_shift": "right_shift",
     "conj": "conjugate",
+    "fix": "trunc",
     "mod": "remainder",
     "pow": "power",
     "true_divide": "divide",

@@ -28,10 +28,10 @@ class Call:
     @property
     def kind(self) -> Hashable:
         """Equal for calls that one trace can serve, unless it branched on a size."""
-        return self.structure, *(
-            (dtype_of(x), len(x.shape)) if place in self.arrays else identity_of(x)
-            for place, x in enumerate(self.leaves)
+        described = (
+            (dtype_of(x), x.ndim) if place in self.arrays else identity_of(x) for place, x in enumerate(self.leaves)
         )
+        return self.structure, *described
 
     @property
     def device(self) -> str:

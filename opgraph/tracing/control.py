@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from opgraph.builder import Graph, Value
+from opgraph.builder.value import building_in
 from opgraph.dtypes import BOOL, INT64
 from opgraph.errors import GraphError
 from opgraph.ir import TensorType
 from opgraph.numpy.dispatch import graph_of
-from opgraph.numpy.operands import as_value, building_in, kind_of, require, result_type
+from opgraph.numpy.operands import as_value, kind_of, require, result_type
 from opgraph.numpy.shapes import broadcast_to, reshaped
 from opgraph.tracing.subgraphs import Recording, record
 from opgraph.tracing.trees import Structure, flatten, leaves_as, unflatten

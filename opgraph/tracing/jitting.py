@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import re
 import sys
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from opgraph.builder import Graph
-from opgraph.dims import Condition, Truth, negate
-from opgraph.errors import GraphError, UndecidedError
+from opgraph.builder.value import building
+from opgraph.errors import GraphError
 from opgraph.executor import Executable, compile
-from opgraph.numpy.operands import building
-from opgraph.tracing.calls import Call, dtype_of, identity_of
-from opgraph.tracing.sharing import Sharing, compared_symbols, shared_in, with_shared
-from opgraph.tracing.tracer import Question, set_outputs, tracing
+from opgraph.tracing.calls import Call, identity_of
+from opgraph.tracing.sharing import shared_in, with_shared
+from opgraph.tracing.specialising import Trace, specialised
 from opgraph.tracing.trees import LEAF, Structure, unflatten
 
 _KEPT = 256  # sets of argument types, traces for each, and shapes that lead straight to an executable
@@ -43,22 +39,13 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str | None = N
     return Jitted(function, device, options)
 
 
-@attrs.define
-class _Trace:
-    graph: Graph
-    guards: list[Truth]  # the answers that Python was given about sizes
-    result: Structure
-    compared: list[list[str]]
-    executables: dict[tuple[str, Sharing], Executable] = attrs.Factory(dict)  # by device
-
-
 class Jitted:
     """What `jit` returns. Call it like the function."""
 
     def __init__(self, function: Callable[..., Any], device: str | None, options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._device, self._options = function, device, options
-        self._traces: dict[Hashable, list[_Trace]] = {}
+        self._traces: dict[Hashable, list[Trace]] = {}
         self._ready: dict[Hashable, tuple[Callable[[Sequence[Any]], list[Any]], Structure]] = {}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -101,9 +88,9 @@ class Jitted:
         call = Call(arguments, keywords)
         if call.is_symbolic or building.get(None) is not None:
             return self._function(*arguments, **keywords)  # it becomes part of the graph around it
-        (executable, result), device = self._executable_for(call), self._device or call.device
+        executable, result = self._executable_for(call)
         results = executable.call(list(call.arrays.values()))
-        if key is not None and device == "cpu":
+        if key is not None:
             _keep(self._ready, key, (executable.call, result))
         return unflatten(result, call.handed_back(results))
 
@@ -116,56 +103,17 @@ class Jitted:
             _keep(trace.executables, (device, sharing), executable)
         return executable, trace.result
 
-    def _trace_for(self, call: Call) -> _Trace:
+    def _trace_for(self, call: Call) -> Trace:
         traces = self._traces.get(kind := call.kind, [])
         for trace in traces:
             if not trace.guards or all(map(call.binding(trace.graph).holds, trace.guards)):
                 return trace
-        trace = self._new_trace(call)
+        trace = specialised(self._function, call)
         _keep(self._traces, kind, [trace, *traces[:_KEPT]])
         return trace
-
-    def _new_trace(self, call: Call) -> _Trace:
-        g, guards = Graph(), []
-        leaves, paths = list(call.leaves), call.structure.paths()
-        for place, array in call.arrays.items():
-            name = _input_name(self._function, paths[place])
-            leaves[place] = g.input(name + "_" * place * (name in g), dtype_of(array), [None] * array.ndim)
-        binding = call.binding(g)
-
-        def answer(question: Question) -> int:
-            if not binding.covers(question):
-                raise UndecidedError(f"{question} depends on data, so Python cannot use it; use np.where or og.cond")
-            if isinstance(question, Condition):
-                verdict: int = binding.holds(question)
-                guards.append(question if verdict else negate(question))
-            else:
-                verdict = binding.size(question)
-                guards.append(question == verdict)
-            g.require(guards[-1], "the traced function branched on it")
-            return verdict
-
-        with tracing(g, answer):
-            arguments, keywords = unflatten(call.structure, leaves)
-            result = set_outputs(g, self._function(*arguments, **keywords))
-        if not g.outputs:
-            raise GraphError("a function under jit must return an array, or a tuple or a dict of arrays")
-        return _Trace(g, guards, result, compared_symbols(g))
 
 
 def _keep(cache: dict[Any, Any], key: Hashable, entry: Any) -> None:
     if len(cache) >= _KEPT:
         cache.clear()
     cache[key] = entry
-
-
-def _input_name(function: Callable[..., Any], path: tuple[Any, ...]) -> str:
-    """From the path to an array in (arguments, keywords)."""
-    is_keyword, first, *rest = path
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # a built-in that does not tell
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    stem = first if is_keyword else names[first] if first < len(names) else f"argument_{first}"
-    return re.sub(r"\W", "_", "_".join(map(str, [stem, *rest])))

@@ -10,12 +10,13 @@ import attrs
 
 from opgraph.builder import Graph, Value
 from opgraph.builder.draft import Draft
+from opgraph.builder.value import building_in
 from opgraph.dims import Expr, Size
 from opgraph.dims.condition import map_sizes
 from opgraph.dims.expr import substitute
 from opgraph.ir import Node, Requirement, Tensor, TensorType
 from opgraph.ir.program import computed_by
-from opgraph.numpy.operands import as_value, building_in
+from opgraph.numpy.operands import as_value
 
 
 @attrs.frozen

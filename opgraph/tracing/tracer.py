@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 
 from opgraph import dims
 from opgraph.builder import Graph, Value
+from opgraph.builder.value import building_in
 from opgraph.dims import Condition, Expr
 from opgraph.errors import GraphError, UndecidedError
 from opgraph.ir import TensorType
 from opgraph.ir.program import computed_by
-from opgraph.numpy.operands import as_value, building_in
+from opgraph.numpy.operands import as_value
 from opgraph.tracing.trees import Structure, flatten
 
 Question = Condition | Expr  # what Python asks for: the truth of the one, or the value of the other

@@ -46,6 +46,8 @@ np.tile(x, 2), np.tile(v, (2, 1, 3)), np.repeat(x, 2), x.repeat(3, 1), np.repeat
 np.pad(x, 1), np.pad(x, ((1, 0), (2, 3)), constant_values=7), np.pad(x, (1, 2), constant_values=((1, 2), (3, 4)))
 [np.pad(x, ((0, 5), (3, 1)), mode) for mode in ("edge", "reflect", "symmetric", "wrap")]
 np.sort(x), np.sort(i, 0), np.sort(b, None), np.argsort(i, stable=True), np.partition(x, 0)[:, :1]
+x[np.ix_(w > 0, k % 2)], np.unravel_index(x.argmax(), x.shape), np.delete(x, [0, -1], 1), np.delete(v, slice(2))
+np.lexsort((k, k // 2)), np.lexsort((x, i)), np.fix(x), np.roll(x, k.sum(), 0), x.nbytes
 x.argmax(), x.argmin(1), np.argmax(b, 0, keepdims=True), np.argmin(t, keepdims=True)
 np.searchsorted(np.sort(k), i), np.searchsorted(k, i, "right", np.argsort(k)), np.sort(v).searchsorted(0.5)
 np.digitize(i, np.sort(k)), np.digitize(i, np.sort(k)[::-1], True), np.isin(i, k), np.isin(x, [1, 2], invert=True)
@@ -156,8 +158,9 @@ AWKWARD = [0.0, -0.0, 1, -1, 0.1, 0.5, 2, -2.5, 3, 8, 1000, 1e-30, 1e30, np.inf,
 
 
 @pytest.mark.parametrize("ufunc", [f for f in UFUNCS if not f.signature], ids=lambda f: f.__name__)
-def test_a_ufunc_matches_numpy_on_awkward_values(ufunc):
-    for dtype in ("float64", "float16", "int8", "uint64", "bool"):
+@pytest.mark.parametrize("dtypes", ["float64", pytest.param("float16 int8 uint64 bool", marks=pytest.mark.slow)])
+def test_a_ufunc_matches_numpy_on_awkward_values(ufunc, dtypes):
+    for dtype in dtypes.split():
         with np.errstate(all="ignore"):
             integers = [0, 1, 2, 3, 7, 127, -1, -3, -128][: 6 if ufunc is np.power else None]
             values = np.array(AWKWARD if "float" in dtype else integers).astype(dtype)

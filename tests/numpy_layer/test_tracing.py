@@ -3,8 +3,6 @@
 import collections
 import math
 import pickle
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -153,6 +151,23 @@ def test_jit_traces_again_for_each_answer_about_a_size():
         og.jit(lambda x: len(x[x > 0]))(floats(3))
 
 
+def test_jit_gives_plain_ints_to_code_that_cannot_do_with_symbols():
+    def encoded(x):
+        return x * np.exp(np.arange(x.shape[1]) / x.shape[1])
+
+    def checked(x):
+        assert isinstance(x.shape[0], int)
+        return x + 1
+
+    for function in (encoded, checked):
+        fast = og.jit(function)
+        for shape in [(2, 3), (4, 3), (2, 5)]:
+            assert_same(fast(x := floats(*shape)), function(x))
+    assert str(og.jit(encoded).graph(x).outputs["output"].type) == "float64[x_0, 5]"
+    with pytest.raises(ZeroDivisionError):
+        og.jit(lambda x: 1 / 0)(x)
+
+
 def test_arguments_that_are_no_arrays_are_fixed_in_the_trace():
     fast, traces = counted(lambda x, by=1, *, axis=None: np.copysign(1, (x * by).sum(axis)) * by + x)
     x = np.ones((2, 2), "int8")
@@ -199,11 +214,6 @@ def test_jit_gives_back_pytorch_tensors():
     for dtype in (torch.float32, torch.bfloat16, torch.int16):
         x = torch.arange(6).reshape(2, 3).to(dtype).T
         assert torch.equal(doubled(x), 2 * x) and doubled(x).dtype == dtype
-
-
-def test_jit_does_not_import_pytorch():
-    code = "import sys, numpy, opgraph; opgraph.jit(abs)(numpy.ones(2)); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_jit_runs_where_the_arrays_are():
