@@ -19,6 +19,7 @@ from opgraph.testing.derivative import Arrays, Derivative, weights_for
 from opgraph.testing.yardstick import ordinary
 
 _STEP_AND_TOLERANCE = {FLOAT64: (1e-6, 1e-5), FLOAT32: (2e-3, 2e-2)}
+_LONGEST_STEP = 0.02  # unless rounding calls for more: even at large inputs, a function may turn within 1
 _TIES_PROBED = 4
 _Direction = Mapping[str, Any]  # for some inputs, how fast each element moves
 
@@ -137,7 +138,8 @@ class Point:
 
     def _fault_along(self, direction: _Direction, size: float) -> str | None:
         """The end of a sentence about the slope in a direction, in which the elements that move are of this size."""
-        step = _STEP_AND_TOLERANCE[self._precision][0] * max(size, 1)
+        relative = _STEP_AND_TOLERANCE[self._precision][0]
+        step = min(relative * max(size, 1), _LONGEST_STEP + 200 * float(np.finfo(self._precision).eps) * size)
         if not math.isfinite(size) or (slopes := self._slopes(direction, step)) is None:
             return None
         for device, result in self.gradients.items():
@@ -212,16 +214,18 @@ class Point:
     @functools.cached_property
     def _precision(self) -> DType:
         """That in which the outputs are computed. A kernel may take float64, and work in float32."""
-        if self.derivative.dtype == FLOAT64:
-            nudges = {x: 1 + 1e-10 * self._random.uniform(1, 2, self.feeds[x].shape) for x in self.derivative.wrt}
-            with contextlib.suppress(OpGraphError):
-                moved = self._forward(self.derivative.fed(self.feeds | {x: self.feeds[x] * nudges[x] for x in nudges}))
-                if any(self.feeds[x].any() for x in nudges) and all(
-                    np.array_equal(moved[name], y, equal_nan=True) for name, y in self._base.items()
-                ):
-                    return FLOAT32
-            return FLOAT64
-        return FLOAT32
+        is_coarse = self.derivative.dtype != FLOAT64 or (not self._feels(1e-10) and self._feels(3e-7))
+        return FLOAT32 if is_coarse else FLOAT64
+
+    def _feels(self, share: float) -> bool:
+        """Whether any output changes when the inputs grow by about this share."""
+        wrt, feeds = self.derivative.wrt, self.feeds
+        grown = {x: feeds[x] * (1 + share * self._random.uniform(1, 2, feeds[x].shape)) for x in wrt}
+        try:
+            moved = self._forward(self.derivative.fed(feeds | grown))
+        except OpGraphError:
+            return True
+        return not all(np.array_equal(moved[name], y, equal_nan=True) for name, y in self._base.items())
 
     @functools.cached_property
     def _scales(self) -> tuple[float, float]:

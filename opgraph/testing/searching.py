@@ -55,12 +55,12 @@ class Search:
         self._shrinks = 0
 
     def run(self, examples: int) -> Failure | None:
-        """Corners come first, since chance must not miss them. Those of the variants come on top of `examples`."""
+        """Corners come first, since chance must not miss them. In a thorough run, the variants' come on top."""
         is_thorough = examples >= _THOROUGH
         self._try(recipes.corners(self._bases), (examples + 1) // 2)
         rest = max(examples - len(self._verdicts) - examples // 10, 1)
         self._try(recipes.variant_corners(self._variants, is_thorough))
-        self._draw(rest, recipes.draw)
+        self._draw(rest if is_thorough else max(rest - len(self._variants), rest // 3, 1), recipes.draw)
         self._try(recipes.long_corners(self._bases, is_thorough), examples // 10)
         self._try(recipes.long_variant_corners(self._variants) if is_thorough else ())
         return self._smallest and self._simplified(self._cropped(self._smallest))
