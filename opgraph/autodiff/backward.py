@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from opgraph import dims
 from opgraph.builder import Graph, Value
+from opgraph.builder.value import building_in
 from opgraph.dtypes import FLOATS
 from opgraph.errors import FaultyGradientError, GradientError, InferenceError, OpGraphError
 from opgraph.infer.primitive import defines
@@ -68,7 +69,8 @@ class Backward:
         except TypeError:
             raise FaultyGradientError(f"grad must take (self, g, dy, y, {op.signature})") from None
         several = len(y) > 1 or op.optional_outputs or op.variadic_outputs
-        answer = op.grad(g, dy, y, *inputs) if several else op.grad(g, dy[0], y[0], *inputs)
+        with building_in(g):
+            answer = op.grad(g, dy, y, *inputs) if several else op.grad(g, dy[0], y[0], *inputs)
         if answer is None or answer is NotImplemented:
             return [answer] * len(inputs)
         parts = list(answer) if isinstance(answer, tuple | list) else [answer]

@@ -11,10 +11,11 @@ import numpy as np
 
 from opgraph.autodiff.graphs import graph_gradient
 from opgraph.builder import Graph, Value
+from opgraph.builder.value import building_in
 from opgraph.dtypes import FLOATS
 from opgraph.errors import GradientError
 from opgraph.numpy.dispatch import graph_of
-from opgraph.numpy.operands import as_value, building_in
+from opgraph.numpy.operands import as_value
 from opgraph.ops.building_blocks.basics import cast_like
 from opgraph.tracing import jit
 from opgraph.tracing.subgraphs import enclose, inline
