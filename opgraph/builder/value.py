@@ -92,11 +92,12 @@ def _operators(name: str) -> tuple[Callable[[Value, Any], Value], ...]:
 class Value:
     """An input, a constant or a node's output. Operators, indexing, methods and NumPy's functions on it add nodes."""
 
-    __slots__ = ("aliases", "graph", "tensor")
+    __slots__ = ("aliases", "graph", "suspended", "tensor")
 
     def __init__(self, graph: Graph, tensor: Tensor) -> None:
         self.graph, self.tensor = graph, tensor
         self.aliases: list[Value] | None = None  # the values that NumPy would keep in one memory, this one among them
+        self.suspended: tuple[Tensor, Tensor] | None = None  # after `alias += y`: its own tensor, and that result
 
     @property
     def name(self) -> str:
@@ -287,7 +288,7 @@ class Value:
         def __getattr__(self, name):
             if name == "tensor":  # assigning to a value takes this from its aliases
                 raise GraphError(
-                    "this value is out of date: in NumPy it would share memory with one that was assigned to; "
+                    "this value is out of date: in NumPy it would share memory with one that was changed in place; "
                     "write x = x.at[index].set(y), or take the view again after the assignment"
                 )
             if hasattr(np.ndarray, name):

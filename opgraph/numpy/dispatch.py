@@ -116,7 +116,7 @@ def _handed_out(result: Any, base: Any) -> Any:
     if not isinstance(result, Value):
         return result
     own = Value(result.graph, result.tensor)
-    if isinstance(base, Value):
+    if isinstance(base, Value) and own.type.shape != ():  # NumPy copies a single element
         own.aliases = base.aliases = base.aliases or [base]
         own.aliases.append(own)
     elif own.tensor in own.graph.draft.inputs:  # a copy of an input may be assigned to, so it must not look like one

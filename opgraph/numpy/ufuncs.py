@@ -235,12 +235,3 @@ def _logarithm(x: Value, base: int) -> Value:
     limit = math.floor(-math.log(np.finfo(x.dtype).tiny, base))
     whole = apply("Round", apply("Clip", apply("Log", x) / math.log(base), -limit, limit))
     return whole + apply("Log", x / base**whole) / math.log(base)
-
-
-@implements("_augmented")
-def _augmented(x: Value, name: str, operand: Any) -> Value:
-    """`x += operand`, which keeps the dtype of x."""
-    result: Value = NUMPY[name](x, operand)
-    if (x.dtype not in FLOATS and result.dtype in FLOATS) or (x.dtype == BOOL and result.dtype != BOOL):
-        raise InferenceError(f"numpy.{name} gives {result.dtype}, which cannot be assigned to {x.dtype} in place")
-    return as_value(result, x.dtype)

@@ -1,4 +1,4 @@
-"""Writing with NumPy's indices: `x.at[index].set(y)` and its kin, and `x[index] = y`."""
+"""Writing with NumPy's indices: `x.at[index].set(y)` and its kin, `x[index] = y` and `x += y`."""
 
 from __future__ import annotations
 
@@ -81,10 +81,27 @@ def _scattered(x: Value, items: list[Any], how: str, new: Value) -> Value:
     return reshaped(rows, x.shape)
 
 
+@implements("_augmented")
+def augmented(x: Value, name: str, operand: Any) -> Value:
+    """`x += operand`, in the dtype of x. NumPy would change its aliases too, so they can no longer be used."""
+    result: Value = NUMPY[name](x, operand)
+    if (x.dtype not in FLOATS and result.dtype in FLOATS) or (x.dtype == BOOL and result.dtype != BOOL):
+        raise InferenceError(f"numpy.{name} gives {result.dtype}, which cannot be assigned to {x.dtype} in place")
+    result = as_value(result, x.dtype)
+    for alias in () if x.graph.is_in_rule else x.aliases or ():  # a rule's arguments are also its caller's
+        alias.suspended = alias.tensor, result.tensor
+        del alias.tensor
+    return result
+
+
 @implements("_setitem")
 def setitem(x: Value, index: Any, operand: Any) -> None:
     """x stands for the updated copy from now on. Its aliases would have changed too, so they can no longer be used."""
     aliases = x.aliases or [x]
+    if x.suspended and isinstance(operand, Value) and operand.tensor is x.suspended[1]:  # this ends `x[index] += y`
+        for alias in aliases:
+            if alias.suspended:
+                alias.tensor, alias.suspended = alias.suspended[0], None
     for alias in aliases:
         if alias.tensor in x.graph.draft.inputs:
             raise GraphError(f"the input {alias.name} cannot be assigned to; write x = x.at[index].set(y)")

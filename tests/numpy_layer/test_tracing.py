@@ -106,6 +106,8 @@ def test_assignment_works_where_it_reaches_no_other_value():
         out[1:-1] += kept[2:]
         out[out < 0] = 0
         out[1:] = out[:-1]
+        out[0], out[-1] = out[-1], out[0]
+        out[2] *= 3
         return out, u
 
     u = floats(6)
@@ -118,8 +120,15 @@ def test_assignment_works_where_it_reaches_no_other_value():
         out[1] = 0
         return view
 
-    with pytest.raises(og.GraphError, match="out of date"):
-        og.jit(stale)(u)
+    def through_a_view(u):
+        out = u * 2
+        view = out[1:]
+        view += 1
+        return out
+
+    for function in (stale, through_a_view):
+        with pytest.raises(og.GraphError, match="out of date"):
+            og.jit(function)(u)
 
 
 def test_jit_traces_once_for_each_set_of_dtypes_and_ranks():
