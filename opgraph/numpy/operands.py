@@ -12,7 +12,6 @@ from opgraph import dtypes
 from opgraph.builder import Value
 from opgraph.builder.literals import exactly, plain_array
 from opgraph.builder.value import building
-from opgraph.builder.value import building_in as building_in
 from opgraph.dims import Condition, Expr, Real, Size, Truth
 from opgraph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, DType
 from opgraph.errors import GraphError, InferenceError
