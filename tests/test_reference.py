@@ -75,6 +75,6 @@ def test_gradients_are_shown(ops_command):
     assert [table[name] for name in ("operator", "Plain", "Twice", "Ruled")] == ["gradient", "no", "formula", "yes"]
     assert [ops_command(name).splitlines()[-1] for name in ("Plain", "Twice", "Ruled")] == [
         "Gradient: none",
-        "Gradient: that of its formula",
+        "Gradient: that of its expansion",
         "Gradient: its own rule",
     ]

@@ -16,7 +16,7 @@ from opgraph.builder.copier import Copier
 from opgraph.builder.draft import Draft
 from opgraph.builder.literals import LITERALS, exactly, literal_array, literal_dtype, plain_array
 from opgraph.builder.size_nodes import size_tensor
-from opgraph.builder.value import Value
+from opgraph.builder.value import Value, building_in
 from opgraph.dims import Condition, Expr, Real, Truth
 from opgraph.dims.surroundings import graph_with, note_graph
 from opgraph.dtypes import DType, DTypeLike
@@ -305,6 +305,7 @@ def build_expansion(knowledge: Knowledge, op: Primitive, inputs: Sequence[Tensor
     """Build an operator's expansion over these inputs, in a graph of its own that shares what is known."""
     g = Graph()
     g.draft, g.is_in_rule = Draft(knowledge, prefix=f"{node}/"), True
-    answer = op.expand(g, *(tensor and g._value(g.draft.adopt(tensor)) for tensor in inputs))
+    with building_in(g):
+        answer = op.expand(g, *(tensor and g._value(g.draft.adopt(tensor)) for tensor in inputs))
     results = answer if isinstance(answer, tuple | list) else [answer]
     return Body(tuple(g.draft.nodes), tuple(g._own(result, "what expand returns") for result in results))

@@ -49,8 +49,8 @@ def as_text(record: OpRecord) -> str:
     for device, found in record.kernels.items():
         lines += [f"  {device}: {k.name}, priority {k.priority}" + _kernel_dtypes(k, ", for {}") for k in found]
     if defines(record.inferer, "expand"):
-        lines.append("  any device: its formula over other operators")
-    words = {"yes": "its own rule", "formula": "that of its formula", "no": "none"}
+        lines.append("  any device: its expansion into other operators")
+    words = {"yes": "its own rule", "formula": "that of its expansion", "no": "none"}
     return printable("\n".join([*lines, "", f"Gradient: {words[gradient(record)]}"]))
 
 

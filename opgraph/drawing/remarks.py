@@ -88,7 +88,7 @@ def _indented(text: str) -> list[Line]:
 
 
 def _names_within(node: Node) -> Iterator[str]:
-    """Its own, and those of the nodes of its formula."""
+    """Its own, and those of the nodes of its expansion."""
     yield node.name
     for inner in node.body.nodes if node.body else ():
         yield from _names_within(inner)

@@ -33,7 +33,7 @@ class Tensor:
 
 @attrs.frozen(eq=False)
 class Body:
-    """The nodes that an operator's formula came to, which read only the node's inputs and constants."""
+    """The nodes that an operator's expansion came to, which read only the node's inputs and constants."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
@@ -47,8 +47,8 @@ class Node:
     outputs: tuple[Tensor, ...]
     origin: str = ""  # the user's file and line
     unknowns: tuple[str, ...] = ()  # the fresh symbols that this node owns
-    wanted: tuple[int, ...] = ()  # inputs whose values the rule asked for in vain
-    is_settled: bool = True  # the formulas say all there is: the rule need not run again at resize
+    wanted: tuple[int, ...] = ()  # the inputs whose values the rule asked for, and which only a run can tell
+    is_settled: bool = True  # formulas give all its shapes, so its rule need not run again on concrete ones
     body: Body | None = None
     stands_for: tuple[str, ...] = ()  # the labels of the nodes that a pass joined into this one
 
