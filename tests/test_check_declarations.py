@@ -142,7 +142,7 @@ def test_an_optional_input_is_tried_present_and_absent():
     plant(lambda xp, op, x, bias: x + bias, infer_shape=with_bias)
     assert "chose no bias" in str(failure(MATRIX, "float32[C]"))
     plant(lambda xp, op, x, bias: x if bias is None else x - bias, infer_shape=with_bias)
-    assert "chose the input bias" in str(failure(MATRIX, reference=lambda x, bias=0: x + (bias is not None and bias)))
+    assert "chose the input bias" in str(failure(MATRIX, reference=lambda x, bias=0: x + bias))
     assert "the reference with the input bias" in check(MATRIX, reference=lambda x: x).unchecked
     assert not check(MATRIX, None).varied
 
@@ -183,6 +183,11 @@ def test_an_attribute_with_no_default_is_drawn_and_text_is_reported():
 def test_a_reference_is_asked_only_about_attributes_that_it_takes():
     plant(lambda xp, op, x: x * op.gain, {"gain": float}, gain=1.0)
     assert "the reference with gain=0.5, 2.0" in check(VECTOR, reference=lambda x: x).unchecked
+
+
+def test_a_reference_for_floats_is_not_asked_about_integers():
+    plant(negate, dtypes={"x": ["float32", "int32"]})
+    assert "the reference with x as int32" in check(VECTOR, reference=lambda x: -x.astype(float)).unchecked
 
 
 def test_a_declared_dtype_with_no_kernel_is_reported():

@@ -111,6 +111,18 @@ def test_a_gradient_that_is_wrong_only_somewhere_is_found(kernel, grad, members,
     assert error.check == "gradient" and words in str(error)
 
 
+def test_a_staircase_has_no_slope_at_any_size():
+    plant(np.floor, lambda dy, y, x: None)
+    assert check(VECTOR).gradient.startswith("for x")
+
+
+def test_a_kernel_may_take_float64_and_work_in_float32():
+    plant(lambda x: np.sin(x.astype("float32")).astype(x.dtype), lambda dy, y, x: dy * ops.Cos()(x))
+    assert check(VECTOR).gradient.startswith("for x")
+    plant(lambda x: np.sin(x.astype("float32")).astype(x.dtype), lambda dy, y, x: dy * ops.Cos()(x) * 1.2)
+    assert failure(VECTOR).check == "gradient"
+
+
 def test_kinks_and_large_inputs_can_be_left_out():
     plant(np.abs, lambda dy, y, x: dy * x / y)
     assert "kinks" in check(VECTOR, skip="kinks").unchecked

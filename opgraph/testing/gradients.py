@@ -229,7 +229,10 @@ class Point:
 
     @functools.cached_property
     def _scales(self) -> tuple[float, float]:
-        """The usual sizes of the gradients, up to 1, and of the outputs: here, and at ordinary inputs."""
+        """The usual sizes of the gradients and of the outputs, here and at ordinary inputs.
+
+        They stand in for what cancels to nearly 0 here, so neither counts above 1: a deep net may blow up there.
+        """
         gradients = [x for result in self.gradients.values() for x in result.values()]
         outputs: list[Any] = []
         for _ in range(4):
@@ -237,4 +240,4 @@ class Point:
                 feeds = ordinary(self.feeds, self.derivative.wrt, self.derivative.wrt, self._random)
                 outputs += (results := self.derivative.outputs(feeds)).values()
                 gradients += self.derivative.gradients(feeds, weights_for(results)).values()
-        return min(max(map(typical, gradients), default=0), 1), max(map(typical, outputs), default=0)
+        return min(max(map(typical, gradients), default=0), 1), min(max(map(typical, outputs), default=0), 1)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import attrs
@@ -38,7 +38,7 @@ def reference_results(
     """What the reference gives, in the dtypes of the `results` where it merely chose another width.
 
     It gets its floats as float64 if `wide`, and also if it cannot take halves, as much of NumPy cannot. For a
-    variant, it may have been written for other dtypes: an answer in a coarser one than the results' is no answer.
+    variant, it may have been written for other dtypes: an answer in one of those is no answer.
     """
     given = [] if wide else [x.dtype for x in inputs if x is not None]
     try:
@@ -53,19 +53,17 @@ def reference_results(
     if not 0 <= len(arrays) - len(results) <= op.optional_outputs or any(a.dtype not in dtypes.ALL for a in arrays):
         what = f"the reference returned {describe(arrays)}, but the rule says {describe(results)}"
         raise ReferenceFailed("reference", what)
-    if is_variant and not wide and any(map(_is_coarser, arrays, results)):
+    if is_variant and not wide and any(map(_is_for_other_dtypes, arrays, results)):
         raise ReferenceFailed("reference", f"the reference returned {describe(arrays)}")
     return [_in_dtype(array, result.dtype, given) for array, result in zip(arrays, results)]
 
 
 def call_with_inputs(function: Callable[..., Any], op: Primitive, given: _Inputs, several: bool) -> list[HostArray]:
     """Its results. It takes the inputs; and perhaps `xp` and `op` before them, like a kernel, or attributes by name."""
-    names, inputs = _parameters(function), [None if x is None else x.copy() for x in given]
+    names, inputs = list(_parameters(function)), [None if x is None else x.copy() for x in given]
     leading = [{"xp": np, "op": op}[name] for name in itertools.takewhile(("xp", "op").__contains__, names)]
-    taken = [input.name for input in op.signature.inputs if input.name in names]
-    while inputs and inputs[-1] is None and len(inputs) > len(taken):
-        if leading and len(names) >= len(leading) + len(inputs):
-            break
+    needed = sum(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in _input_parameters(function, op))
+    while len(inputs) > needed and inputs[-1] is None:
         inputs.pop()
     fields = [field.name for field in attrs.fields(cast(Any, type(op)))]
     keywords = {name: getattr(op, name) for name in fields if name in names[len(leading) + len(inputs) :]}
@@ -77,7 +75,7 @@ def call_with_inputs(function: Callable[..., Any], op: Primitive, given: _Inputs
 
 def can_see(function: Callable[..., Any], attribute: str) -> bool:
     """Whether the function is told the value of an attribute."""
-    names = _parameters(function)
+    names = list(_parameters(function))
     return attribute in names or "op" in names[:2]
 
 
@@ -85,24 +83,26 @@ def can_take(function: Callable[..., Any], op: Primitive, count: int) -> bool:
     """Whether the function has parameters for so many inputs. A ufunc would take one more for its output."""
     if isinstance(function, np.ufunc):
         return count <= function.nin
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return False
-    others = {"xp", "op", *attrs.fields_dict(cast(Any, type(op)))}
-    positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL and p.name not in others]
-    return count <= len(positional) or any(p.kind == p.VAR_POSITIONAL for p in positional)
+    parameters = _input_parameters(function, op)
+    return count <= len(parameters) or any(p.kind == p.VAR_POSITIONAL for p in parameters)
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     with contextlib.suppress(TypeError, ValueError):  # some built-in functions have no signature
-        return list(inspect.signature(function).parameters)
-    return []
+        return inspect.signature(function).parameters
+    return {}
 
 
-def _is_coarser(array: HostArray, result: HostArray) -> bool:
-    are_floats = array.dtype in dtypes.FLOATS and result.dtype in dtypes.FLOATS
-    return are_floats and tolerance_of(array.dtype) > tolerance_of(result.dtype)
+def _input_parameters(function: Callable[..., Any], op: Primitive) -> list[inspect.Parameter]:
+    others = {"xp", "op", *attrs.fields_dict(cast(Any, type(op)))}
+    return [p for p in _parameters(function).values() if p.kind <= p.VAR_POSITIONAL and p.name not in others]
+
+
+def _is_for_other_dtypes(array: HostArray, result: HostArray) -> bool:
+    """Whether a float answer is too coarse for the result, or stands for one that is no float."""
+    if array.dtype not in dtypes.FLOATS:
+        return False
+    return result.dtype not in dtypes.FLOATS or tolerance_of(array.dtype) > tolerance_of(result.dtype)
 
 
 def _in_dtype(array: HostArray, dtype: DType, given: list[DType]) -> HostArray:
