@@ -189,7 +189,7 @@ class Point:
         return nearby._fault_of(name, index) is None
 
     def _slopes(self, direction: _Direction, step: float) -> _Slopes | None:
-        """None if either side has no slope. Each element of the outputs may take its slope from either side."""
+        """None if either side has no slope. Each output that has a kink may take its slope from either side."""
         sides = []
         for signed in (-step, step):
             fed = self.derivative.fed(self.feeds | {x: self.feeds[x] + signed * move for x, move in direction.items()})
@@ -204,8 +204,12 @@ class Point:
                 sides.append(np.concatenate(changes) / signed)
         if not np.isfinite(sides).all():
             return None
-        noise = 8 * float(np.finfo(self._precision).eps) * math.sqrt(np.count_nonzero(sides) / 2 + 1) / step
-        return _Slopes(float(np.minimum(*sides).sum()), float(np.maximum(*sides).sum()), noise)
+        left, right = sides
+        noise = 16 * float(np.finfo(self._precision).eps) / step
+        is_kink = np.abs(left - right) > 0.1 * np.maximum(np.abs(left), np.abs(right)) + 4 * noise * self._peak
+        smooth = float(left[~is_kink].sum()), float(right[~is_kink].sum())
+        low, high = (float(pick(left, right)[is_kink].sum()) for pick in (np.minimum, np.maximum))
+        return _Slopes(min(smooth) + low, max(smooth) + high, noise)
 
     @functools.cached_property
     def _peak(self) -> float:
