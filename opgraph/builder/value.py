@@ -289,7 +289,7 @@ class Value:
             if name == "tensor":  # assigning to a value takes this from its aliases
                 raise GraphError(
                     "this value is out of date: in NumPy it would share memory with one that was changed in place; "
-                    "write x = x.at[index].set(y), or take the view again after the assignment"
+                    "write x = x + y or x = x.at[index].set(y), or take the view again afterwards"
                 )
             if hasattr(np.ndarray, name):
                 raise MissingAttributeError(f"numpy.ndarray.{name} is not supported on the values of a graph")

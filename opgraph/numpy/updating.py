@@ -88,7 +88,9 @@ def augmented(x: Value, name: str, operand: Any) -> Value:
     if (x.dtype not in FLOATS and result.dtype in FLOATS) or (x.dtype == BOOL and result.dtype != BOOL):
         raise InferenceError(f"numpy.{name} gives {result.dtype}, which cannot be assigned to {x.dtype} in place")
     result = as_value(result, x.dtype)
-    for alias in () if x.graph.is_in_rule else x.aliases or ():  # a rule's arguments are also its caller's
+    # A traced function may hold x under another name too. NumPy's scalars, like a rule's arguments, never change.
+    is_changed = dims.oracle.get(None) is not None and x.type.shape != ()
+    for alias in () if x.graph.is_in_rule else x.aliases or [x] * is_changed:
         alias.suspended = alias.tensor, result.tensor
         del alias.tensor
     return result

@@ -33,7 +33,8 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     structures: list[Structure] = []
 
     def branch(function: Callable[..., Any]) -> list[Any]:
-        result = function(*operands)
+        leaves, structure = flatten(operands)
+        result = function(*unflatten(structure, _own(leaves)))
         structures.append(flatten(result)[1])
         return _leaves(structures[0], result, "cond: the second branch must return what the first does")
 
@@ -137,8 +138,8 @@ class _State:
         self.types = [x.type for x in self.values]
 
     def of(self, leaves: Sequence[Any]) -> Any:
-        """The state in its structure. The values are new objects, which the body may assign to."""
-        return unflatten(self._structure, [Value(x.graph, x.tensor) if isinstance(x, Value) else x for x in leaves])
+        """The state in its structure."""
+        return unflatten(self._structure, _own(leaves))
 
     def following(self, result: Any) -> list[Value]:
         """The leaves of the state that the body returned."""
@@ -152,6 +153,11 @@ class _State:
         why = f"{self._loop}: the state must keep its type, but starts as {old.type} and becomes {new.type}"
         require(new.dtype == old.dtype and new.known_shape == old.known_shape, why)
         return reshaped(new, old.shape)
+
+
+def _own(leaves: Sequence[Any]) -> list[Any]:
+    """The leaves with a new object for each value, which a branch or a body may assign to."""
+    return [Value(x.graph, x.tensor) if isinstance(x, Value) else x for x in leaves]
 
 
 def _started(g: Graph, x: Any, later: TensorType) -> Any:

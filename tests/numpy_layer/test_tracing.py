@@ -305,3 +305,35 @@ def test_rules_are_written_as_numpy():
 
     g = og.trace(lambda x: Ramp()(x), x="float64[...]")
     assert_same(og.compile(g).run({"x": (x := floats(3, 2, dtype="float64"))})["output"], np.tanh(x)[::-1].cumsum(0))
+
+
+def bump(a):
+    a += 1
+    return a
+
+
+def test_another_name_for_what_was_changed_in_place_is_never_silently_stale():
+    def through_a_helper(x):
+        y = x * 2
+        bump(y)
+        return y
+
+    with pytest.raises(og.GraphError, match="out of date"):
+        og.jit(through_a_helper)(np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (bump, [2, 3]),
+        (lambda x: og.cond(x.sum() > 9, bump, lambda a: bump(a) * 2, x), [4, 6]),
+        (lambda x: og.fori_loop(0, 3, lambda i, a: bump(a), x), [4, 5]),
+        (lambda x: og.scan(lambda a, row: (bump(a), bump(row)), x, np.stack([x, x]))[1], [[2, 3], [2, 3]]),
+        (og.grad(lambda x: (bump(x) ** 2).sum()), [4, 6]),
+        (lambda x: bump(total := x.sum()) * total, 12),
+    ],
+)
+def test_a_function_may_change_its_own_argument_in_place(function, expected):
+    x = np.array([1.0, 2.0])
+    assert og.jit(function)(x).tolist() == expected
+    assert x.tolist() == [1, 2]
