@@ -11,6 +11,7 @@ import pytest
 import opgraph as og
 from opgraph import ops
 from opgraph.backends.device import find_device
+from opgraph.testing.contenders import default_devices
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -406,3 +407,55 @@ def test_an_arena_that_could_not_grow_leaves_the_executable_usable(error, monkey
             exe.run({"x": np.arange(1000)})
     for length in (1000, 10, 20):
         assert exe.run({"x": np.arange(length)})["y"].tolist() == list(range(length))
+
+
+@pytest.mark.parametrize("device", default_devices())
+def test_views_of_views_of_sizes_and_constants(device):
+    g = og.Graph()
+    x, target = g.input("x", "float32[N, M]"), g.input("target", "int64[2]")
+    sizes, constant = ops.Cast(to="float32")(ops.Shape()(x)), g.constant([3, 2])
+    g.output(sizes=ops.Unsqueeze()(ops.Reshape()(sizes, target), [0]))
+    g.output(y=ops.Reshape()(x, ops.Reshape()(ops.Reshape()(constant, target), [2])))
+    out = og.compile(g, device).run({"x": X, "target": [1, 2]})
+    assert out["sizes"].tolist() == [[[2, 3]]]
+    np.testing.assert_array_equal(out["y"], X.reshape(3, 2), strict=True)
+
+
+def test_a_rule_may_ask_for_values_only_once_it_sees_concrete_sizes():
+    @og.register_op("Positives")
+    class Positives(og.Primitive):
+        def infer_shape(self, ctx, x):
+            values = ctx.values(x) if ctx.known(x.size <= 4) else None
+            return (ctx.fresh_size(high=x.size) if values is None else sum(value > 0 for value in values),)
+
+    og.register_kernel("Positives")(lambda xp, op, x: x[x > 0])
+    g = og.Graph()
+    g.output(y=Positives()(g.input("x", "int64[N]") - 1))
+    exe = og.compile(g)
+    assert [exe.run({"x": np.arange(length)})["y"].tolist() for length in (6, 4)] == [[1, 2, 3, 4], [1, 2]]
+
+
+def test_a_kernel_that_declined_some_data_is_asked_again_when_its_stand_in_declines():
+    def only(sign):
+        def kernel(xp, op, x):
+            if x[0] * sign < 0:
+                raise og.Decline("the other sign")
+            return x * sign
+
+        return kernel
+
+    @og.register_op("Magnitude")
+    class Magnitude(og.Primitive):
+        def infer_shape(self, ctx, x):
+            return x.shape
+
+    for name, sign in (("negative", -1), ("positive", 1)):
+        og.register_kernel("Magnitude", name=name)(only(sign))
+    assert [Magnitude()(np.array([x])).item() for x in (1, -2, 3, -4)] == [1, 2, 3, 4]
+
+
+def test_a_formula_that_no_feed_solves_is_still_one_size():
+    g = og.Graph()
+    g.output(y=ops.Concat(axis=0)(g.input("a", "int64[Q*R]"), g.input("b", "int64[Q*R]")))
+    with pytest.raises(og.FeedError, match=r"input 'b'.* must be Q\*R, which is 2 elsewhere"):
+        og.compile(g).run({"a": np.arange(2), "b": np.arange(3)})

@@ -129,7 +129,7 @@ class Candidates:
                 raise failure(self._node, record.name, error) from error
             if inputs is not None and device is not self._device and self.first().kernel.device is not device:
                 kernel, workspace = OnHost(kernel, workspace, self._device), ()
-            return Chosen(first.name, kernel, workspace, refusals, first.is_builtin)
+            return Chosen(first.name, kernel, workspace, refusals, first.is_builtin, stands_in=after is not None)
         raise NoKernelError(self._describe_lack(refusals))
 
     def warm_up(self) -> None:

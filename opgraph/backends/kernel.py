@@ -121,3 +121,4 @@ class Chosen:
     workspace: Sequence[TensorType] = ()
     refusals: tuple[str, ...] = ()  # one for each earlier candidate
     is_builtin: bool = True
+    stands_in: bool = False  # for a kernel that declined at launch

@@ -17,7 +17,7 @@ from opgraph.executor.explain import explain
 from opgraph.executor.feeds import ordered_feeds
 from opgraph.executor.profile import Profile, measure
 from opgraph.executor.runner import Runner
-from opgraph.executor.shapes import BrokenPremise, Inference
+from opgraph.executor.shapes import BrokenAssumption, Inference
 from opgraph.ir import Program
 from opgraph.passes.pipeline import lower
 from opgraph.passes.segments import make_schedule
@@ -37,10 +37,10 @@ class Executable:
     def __init__(self, program: Program, settings: Settings, may_trust: bool = True) -> None:
         self._program, self._settings = program, settings
         self._input_names, self._output_names = [tensor.name for tensor in program.inputs], list(program.outputs)
-        self._premises = trusted_assumptions(program) if may_trust and settings.tuned else ()
-        lowered = lower(trusting(program) if self._premises else program, settings)
+        self._trusted = trusted_assumptions(program) if may_trust and settings.tuned else ()
+        lowered = lower(trusting(program) if self._trusted else program, settings)
         self._schedule = make_schedule(lowered, settings, functools.partial(_Subgraph, settings))
-        self._inference = Inference(self._schedule, self._premises)
+        self._inference = Inference(self._schedule, self._trusted)
         self._idle: list[Runner] = []
         self._latest: Runner | Executable | None = None  # what did the latest run
 
@@ -65,14 +65,14 @@ class Executable:
         except IndexError:
             runner = Runner(self._schedule, self._inference, self._settings.threads)
         try:
-            results = runner.stream.run(runner.run, feeds)
+            results = runner.stream.run(runner.run, feeds)  # `runner.run(feeds)`, in order with the device's other work
             self._latest = runner
             return results
-        except BrokenPremise:
-            pass
+        except BrokenAssumption:
+            pass  # these feeds need the version that does not trust the assumptions
         finally:
             self._idle.append(runner)
-        results, self._latest = self._cautious.call(feeds), self._cautious
+        results, self._latest = self._untrusting.call(feeds), self._untrusting
         return results
 
     def warm_up(self) -> None:
@@ -81,8 +81,8 @@ class Executable:
         for kernels in dict.fromkeys(step.kernels for step in steps):
             if isinstance(kernels, Candidates):
                 kernels.warm_up()
-        if self._premises:
-            self._cautious.warm_up()
+        if self._trusted:
+            self._untrusting.warm_up()
 
     def explain(self) -> str:
         """Which kernel ran each node in the latest run, which declined and why, and the copies between devices."""
@@ -96,12 +96,12 @@ class Executable:
         arrays = ordered_feeds(self._program, feeds)
         try:
             return measure(self._schedule, self._inference, self._settings.threads, arrays, runs)
-        except BrokenPremise:
+        except BrokenAssumption:
             pass
-        return self._cautious.profile(feeds, runs)
+        return self._untrusting.profile(feeds, runs)
 
     @functools.cached_property
-    def _cautious(self) -> Executable:
+    def _untrusting(self) -> Executable:
         """The same graph, compiled without trusting its assumptions. It runs the feeds that break one."""
         return Executable(self._program, self._settings, may_trust=False)
 

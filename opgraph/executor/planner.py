@@ -30,14 +30,15 @@ class Plan:
     """A segment made ready for one set of shapes. Launching it is calling its `batches` in turn."""
 
     segment: Segment
-    # An item for each buffer. For a "run" buffer, `arrays` holds a function that makes the array.
+    # An item for each buffer. For one that is each run's own, `arrays` holds a function that makes the array.
     infos: Sequence[Any]
     arrays: list[Any]
     # An item for each launch. The kernel is None where all outputs are empty.
     kernels: list[Chosen | None]
     calls: list[Call]
     joins: list[Join | None]
-    # Neighbouring launches with the same join are one batch. Batch i is the launches from starts[i] to starts[i + 1].
+    # A kernel's *join* merges neighbours' calls into one, as the tuned CPU kernels' does to run without the GIL. Each
+    # such group, or lone call, is a batch. Batch i is the launches from starts[i] up to starts[i + 1].
     starts: list[int]
     batches: list[Call]
 
@@ -55,7 +56,7 @@ class Plan:
 
 
 class Planner:
-    """Makes and launches the plans of one runner. `live` holds the "run" buffers' arrays in the run under way."""
+    """Makes and launches the plans of one runner. `live` holds the arrays that are the current run's own."""
 
     def __init__(self, streams: dict[Device, Stream], live: dict[Buffer, Array], plans_kept: int) -> None:
         self.arena = Arena()
@@ -81,7 +82,7 @@ class Planner:
             except (MemoryError, ValueError) as error:
                 shape = list(plan.infos[number].shape)
                 raise KernelError(f"cannot allocate {buffer.tensor.name!r}, whose shape is {shape}") from error
-        remaining = iter(plan.batches)
+        remaining = iter(plan.batches)  # it tells which one failed, at less cost for each call than counting
         for call in remaining:
             try:
                 call()
@@ -91,24 +92,26 @@ class Planner:
     def _revise(self, segment: Segment, infos: Sequence[Any]) -> Plan:
         """A copy of the latest plan, redone where the shapes differ. For the first shapes, that is everywhere."""
         old = self._latest.pop(segment, None) or Plan.blank(segment)
-        buffers: Sequence[int] = [*itertools.compress(itertools.count(), map(operator.is_not, infos, old.infos))]
-        launches: Sequence[int] = sorted(set().union(*map(segment.users.__getitem__, buffers)))
+        # The numbers of the buffers whose infos changed (equal infos are one object), and of the launches using them.
+        changed: Sequence[int] = [*itertools.compress(itertools.count(), map(operator.is_not, infos, old.infos))]
+        affected: Sequence[int] = sorted(set().union(*map(segment.users.__getitem__, changed)))
         kernels = old.kernels.copy()
-        _choose_kernels(segment, infos, kernels, launches)
+        _choose_kernels(segment, infos, kernels, affected)
 
-        if not self.arena.has_room(_needs(segment, infos, kernels, buffers, launches)):
-            old, buffers, launches = Plan.blank(segment), range(len(infos) - 1), range(len(kernels))  # all will move
-            self._make_room(segment, list(_needs(segment, infos, kernels, buffers, launches)))
+        if not self.arena.has_room(_needs(segment, infos, kernels, changed, affected)):
+            # Everything will move. The last info is left out: it is the None that stands for omitted inputs.
+            old, changed, affected = Plan.blank(segment), range(len(infos) - 1), range(len(kernels))
+            self._make_room(segment, list(_needs(segment, infos, kernels, changed, affected)))
 
         plan = Plan(segment, infos, old.arrays[:], kernels, old.calls[:], old.joins[:], old.starts, old.batches[:])
-        for number in buffers:
+        for number in changed:
             plan.arrays[number] = self._array(segment.buffers[number], infos[number])
-        for number in launches:
+        for number in affected:
             self._bind(plan, number)
 
         batches: Iterable[int]
         if plan.starts and plan.joins == old.joins:
-            batches = {bisect.bisect(plan.starts, number) - 1 for number in launches}
+            batches = {bisect.bisect(plan.starts, number) - 1 for number in affected}
         else:
             plan.starts = self._batch_starts(plan.joins)
             plan.batches, batches = [nothing] * (len(plan.starts) - 1), range(len(plan.starts) - 1)
@@ -135,17 +138,17 @@ class Planner:
         return None
 
     def _array(self, buffer: Any, info: TensorInfo) -> Any:
-        """A buffer's array; or for a "run" buffer, the function that makes it."""
+        """A buffer's array; or if each run has its own, the function that makes it. A view has a `base`."""
         if buffer.storage == "arena":
             return self.arena.carve(buffer.block, info.shape, info.dtype)
-        if buffer.storage == "sizes":
+        if buffer.storage == "sizes":  # infer has computed its values
             return buffer.device.upload(info.data)
         if buffer.storage == "constant":
             return buffer.base.uploaded.reshape(info.shape) if buffer.base else buffer.uploaded
         if buffer.base:
             live = self._live
             return lambda: live[buffer.base].reshape(info.shape)
-        if info.shape is None:
+        if info.shape is None:  # the kernel allocates it, once the data has told the shape
             return functools.partial(PendingOutput, buffer.device, info.dtype)
         return buffer.device.allocator(info.shape, info.dtype)
 
@@ -181,10 +184,13 @@ class Planner:
     def _recover(self, plan: Plan, batch: int, error: Exception) -> None:
         """Run the next kernel in the place of one that declined at launch. Raise any other error, with its node."""
         number = plan.starts[batch]
-        launch = plan.segment.launches[number]
+        launch, chosen = plan.segment.launches[number], plan.kernels[number]
+        # Those before a stand-in declined other data, so they are asked again.
+        after = None if chosen is None or chosen.stands_in else chosen
         while isinstance(error, Decline) and isinstance(launch.kernels, Candidates):
-            operands, declined = launch.pick(plan.infos), (plan.kernels[number], error)
-            chosen = launch.kernels.resized(operands[: launch.arity], operands[launch.arity :], after=declined)
+            operands = launch.pick(plan.infos)
+            inputs, outputs = operands[: launch.arity], operands[launch.arity :]
+            after = chosen = launch.kernels.resized(inputs, outputs, (after, error) if after else None)
             plan.kernels[number], device = chosen, chosen.kernel.device
             # The arena is in use, so it cannot move to make room for this kernel's workspace.
             self._bind(plan, number, [device.empty(type.static_shape, type.dtype) for type in chosen.workspace])

@@ -1,4 +1,12 @@
-"""The executor's loop: infer, resize, launch."""
+"""The executor's loop: infer, resize, launch.
+
+A *schedule* is the compiled graph. It is cut into *segments* around each node whose shapes only a run can tell, so
+most graphs are one segment. A *buffer* is a tensor on a device. Intermediates share one allocation, the *arena*.
+
+- To infer is to work out each buffer's shape from the *sizes*, which are the values of the graph's symbols.
+- To resize is to prepare the kernels for those shapes, and to bind them to arrays. The result is a *plan*.
+- To launch is to call them.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +32,13 @@ class Runner:
         self, schedule: Schedule, inference: Inference, threads: int, planner: type[Planner] = Planner
     ) -> None:
         self._schedule, self._inference = schedule, inference
-        self._live: dict[Buffer, Array] = {}  # the arrays that are this run's own: feeds, results, and so on
+        self._live: dict[Buffer, Array] = {}  # arrays outside the arena: feeds, results, and what later segments read
         streams = {device: device.open_stream(threads) for device in (schedule.device, find_device("cpu"))}
         self.stream = streams[schedule.device]
         self.planner = planner(streams, self._live, _SHAPES_KEPT * len(schedule.segments))
-        # What infer found in recent runs, by what it was told: up to four answers for each segment.
+        # The answers of `inference` in recent runs. The Sizes and Shapes in the keys are compared by identity:
+        #   the feeds' types -> Sizes           (segment, Sizes) -> Shapes
+        #   (Shapes, values read) -> Sizes      (Shapes, the outputs' real shapes) -> Sizes
         self._known: Recent[Any, Any] = Recent(4 * _SHAPES_KEPT * len(schedule.segments))
 
     def run(self, feeds: Sequence[Any]) -> list[Array]:
@@ -39,7 +49,7 @@ class Runner:
                 shapes = self._infer(segment, sizes)
                 plan = self.planner.resize(segment, shapes)
                 self.planner.launch(plan)
-                sizes = self._measure(plan, shapes) if shapes.awaited else shapes.sizes
+                sizes = self._measure(plan, shapes) if shapes.depend_on_data else shapes.sizes
             return [*map(self._live.__getitem__, self._schedule.results)]
         finally:
             self._live.clear()
@@ -54,18 +64,19 @@ class Runner:
             except FeedError as error:
                 raise FeedError(f"input {buffer.tensor.name!r}: {error}") from error.__cause__
             key += array.dtype, array.shape
-        sizes: Sizes = self._known.get(key) or self._known.keep(key, self._inference.bind(key[::2], key[1::2]))
-        return sizes
+        sizes: Sizes | None = self._known.get(key)
+        return sizes or self._known.keep(key, self._inference.bind(dtypes=key[::2], shapes=key[1::2]))
 
     def _infer(self, segment: Segment, sizes: Sizes) -> Shapes:
         """The segment's shapes. Where a rule needs a tensor's values to tell them, they are read first."""
         known, inference = self._known, self._inference
         shapes: Shapes = known.get((segment, sizes)) or known.keep((segment, sizes), inference.infer(segment, sizes))
-        if not shapes.wanted:
+        if not shapes.values_needed:
             return shapes
-        values = [buffer.device.download(self._live[buffer]) for buffer in shapes.wanted]
+        values = [buffer.device.download(self._live[buffer]) for buffer in shapes.values_needed]
         key = shapes, *[value.tobytes() for value in values]
-        return self._infer(segment, known.get(key) or known.keep(key, inference.with_values(shapes, values)))
+        sizes = known.get(key) or known.keep(key, inference.with_values(shapes, values))
+        return self._infer(segment, sizes)  # the rule may now ask for more
 
     def _measure(self, plan: Plan, shapes: Shapes) -> Sizes:
         """The sizes after a segment whose last node has allocated its own outputs."""

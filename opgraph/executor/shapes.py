@@ -21,7 +21,7 @@ from opgraph.ir import Node, Requirement, Tensor
 from opgraph.passes.schedule import Buffer, Schedule, Segment
 
 
-class BrokenPremise(Exception):
+class BrokenAssumption(Exception):
     """The feeds break an assumption that the program's rewrites rest on. No kernel has run yet."""
 
 
@@ -31,15 +31,15 @@ class Shapes:
 
     sizes: Sizes
     infos: Sequence[Any] = ()  # a TensorInfo for each of its buffers, with the shape None where that depends on data
-    wanted: Sequence[Buffer] = ()  # if any, there are no infos yet: the last node's rule needs these inputs' values
-    awaited: tuple[Node, Knowledge] | None = None  # the last node as its rule saw it, if its shapes depend on data
+    values_needed: Sequence[Buffer] = ()  # if there are any, there are no infos yet: a rule must see these values first
+    depend_on_data: tuple[Node, Knowledge] | None = None  # if the last node's shapes do: what its rule says of them
 
 
 class Inference:
-    """Works out the sizes and shapes of a schedule's runs. The `premises` are assumptions that its program trusts."""
+    """Works out the sizes and shapes of a schedule's runs. Its program was rewritten on the `trusted` assumptions."""
 
-    def __init__(self, schedule: Schedule, premises: Sequence[Requirement]) -> None:
-        self._program, self._premises = schedule.program, premises
+    def __init__(self, schedule: Schedule, trusted: Sequence[Requirement]) -> None:
+        self._program, self._trusted = schedule.program, trusted
         self._inputs = Formulas(self._program.inputs)
         self._formulas = {
             s: Formulas([b.tensor if b else None for b in s.buffers], s.without_formula) for s in schedule.segments
@@ -61,18 +61,25 @@ class Inference:
             as_declared = False
         if not as_declared:  # the slow way, which takes unknown ranks and words the errors
             sizes.take_feeds(program.inputs, dtypes, shapes)
-        if not all(sizes.holds(premise.condition) for premise in self._premises):
-            raise BrokenPremise
+        if not all(sizes.holds(assumption.condition) for assumption in self._trusted):
+            raise BrokenAssumption
         sizes.check()
         return sizes
 
     def infer(self, segment: Segment, sizes: Sizes) -> Shapes:
-        """The segment's shapes: from its formulas, and from the operators' rules where those do not tell."""
+        """The shape of each of the segment's buffers.
+
+        Formulas give them, but for three cases, in which an operator's *rule* (its `infer_shape`) runs again:
+        arithmetic on sizes that has no exact formula (`by_rule`); a node that needs real shapes or values to tell its
+        own (`unsettled`); and every node, once the run has broken an assumption that the formulas rest on.
+        """
         shapes = Shapes(sizes)
         if segment.unsettled or segment.by_rule or not sizes.formulas_hold:
-            sizes = shapes.sizes = sizes.copy(segment.forgotten)
-            _run_rules(segment, shapes)
-        if shapes.wanted:
+            sizes = shapes.sizes = sizes.copy(segment.no_longer_read)
+            _rerun_settled(segment, sizes)
+            if segment.unsettled:
+                _rerun_unsettled(segment.unsettled, segment.steps[-1].inputs, shapes)
+        if shapes.values_needed:
             return shapes
         if sizes.formulas_hold:
             ruled = [info_of(sizes.tensor(tensor)) for tensor in segment.without_formula]
@@ -82,26 +89,25 @@ class Inference:
         return shapes
 
     def with_values(self, shapes: Shapes, values: Sequence[HostArray]) -> Sizes:
-        """The sizes to infer from again, once the wanted values have been read."""
+        """The sizes to infer from again, once the needed values have been read."""
         sizes = shapes.sizes.copy()
-        for buffer, value in zip(shapes.wanted, values):
+        for buffer, value in zip(shapes.values_needed, values):
             sizes.concrete[buffer.tensor] = Tensor.constant(buffer.tensor.name, value.copy())
         return sizes
 
     def measure(self, segment: Segment, shapes: Shapes, real: Sequence[Dims]) -> Sizes:
         """The sizes after a segment whose last node has made outputs of these shapes."""
-        assert segment.unsettled and shapes.awaited
-        verify_shapes(*shapes.awaited, real)
+        assert segment.unsettled and shapes.depend_on_data
+        verify_shapes(*shapes.depend_on_data, real)
         sizes = shapes.sizes.copy()
         sizes.take_outputs(segment.unsettled, list(map(with_shape, segment.unsettled.outputs, real)))
         return sizes
 
 
-def _run_rules(segment: Segment, shapes: Shapes) -> None:
-    """Add to `shapes` what the operators' rules say on concrete shapes, for the nodes that need it."""
-    sizes, last = shapes.sizes, segment.unsettled
+def _rerun_settled(segment: Segment, sizes: Sizes) -> None:
+    """Record in `sizes` what the rules give for arithmetic on sizes, or for all nodes if the formulas do not hold."""
     for step in segment.by_rule if sizes.formulas_hold else segment.steps:
-        if step.node and step.node is not last:
+        if step.node and not step.is_unsettled:
             again = _infer_again(step.node, sizes, Knowledge())
             outputs: Sequence[Tensor] = again.outputs
             if not all(tensor.type.is_static for tensor in outputs):
@@ -109,16 +115,20 @@ def _run_rules(segment: Segment, shapes: Shapes) -> None:
             if step.action in ("formulas", "rule") and any(tensor.data is None for tensor in outputs):
                 outputs = [Tensor.constant(tensor.name, value) for tensor, value in zip(outputs, compute(again))]
             sizes.concrete.update(zip(step.node.outputs, outputs))
-    if last is None:
-        return
-    again = _infer_again(last, sizes, knowledge := Knowledge())
-    asked = [(segment.steps[-1].inputs[index], again.inputs[index]) for index in again.wanted]
-    shapes.wanted = [buffer for buffer, now in asked if buffer and now and small_shape(now.type) is not None]
-    if all(tensor.type.is_static for tensor in again.outputs) and not shapes.wanted:
-        sizes.take_outputs(last, again.outputs)
+
+
+def _rerun_unsettled(node: Node, inputs: Sequence[Buffer | None], shapes: Shapes) -> None:
+    """Record in `shapes` what the node's rule answers: that it needs values, its shapes, or that data decides them."""
+    knowledge = Knowledge()  # takes the fresh sizes that the rule makes, with their bounds
+    again = _infer_again(node, shapes.sizes, knowledge)
+    asked = [(inputs[index], again.inputs[index]) for index in again.wanted]
+    # A rule sees the values only of tensors that are small.
+    shapes.values_needed = [buffer for buffer, x in asked if buffer and x and small_shape(x.type) is not None]
+    if all(tensor.type.is_static for tensor in again.outputs) and not shapes.values_needed:
+        shapes.sizes.take_outputs(node, again.outputs)
     else:
-        sizes.concrete.update(zip(last.outputs, again.outputs))
-        shapes.awaited = again, knowledge
+        shapes.sizes.concrete.update(zip(node.outputs, again.outputs))
+        shapes.depend_on_data = again, knowledge
 
 
 def _infer_again(node: Node, sizes: Sizes, knowledge: Knowledge) -> Node:

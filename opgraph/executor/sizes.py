@@ -58,10 +58,13 @@ class Sizes:
             if x.type.shape is not None and len(shapes[index]) != len(x.type.shape):
                 raise refuse(index, f"it must have rank {len(x.type.shape)}")
         self._solve(inputs, list(map(with_shape, inputs, shapes)))
+        unsolved: dict[Size, int] = {}  # such as A*B, which gives neither symbol a value
         for index, x in enumerate(inputs):
             for axis, (size, actual) in enumerate(zip(x.type.shape or (), shapes[index])):
                 if not self.binding.covers(size):
                     self.formulas_hold = False
+                    if unsolved.setdefault(size, actual) != actual:
+                        raise refuse(index, f"axis {axis} must be {size}, which is {unsolved[size]} elsewhere")
                 elif not self._equals(size, actual):
                     raise refuse(index, f"axis {axis} must be {size}{self._where(size, inputs)}")
 

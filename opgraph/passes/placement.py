@@ -60,6 +60,9 @@ class Placement:
             self.steps.append(Step("rule", node))
         elif first.is_view and node.inputs[0]:
             source = self._buffer(node.inputs[0], first.device)
+            data = source.tensor.data if source.storage == "constant" else None
+            if source.storage == "sizes" or (data is not None and data.size <= MAX_ELEMENTS):
+                source = self._copy(source, source.device, node.name)  # so that a run has an array to view, and to read
             asked = () if node.is_settled else node.inputs[1:]  # its rule may want their values
             inputs = [source, *(tensor and self._buffer(tensor, self._host) for tensor in asked)]
             view = self._make(Buffer(node.outputs[0], first.device, source.storage, source.base or source))

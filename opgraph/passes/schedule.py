@@ -60,6 +60,11 @@ class Step:
     outputs: Sequence[Buffer] = ()
 
     @property
+    def is_unsettled(self) -> bool:
+        """Whether formulas do not give its outputs' shapes, so that its rule must run again on concrete ones."""
+        return self.node is not None and not self.node.is_settled
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer in (*self.inputs, *self.outputs) if buffer]
 
@@ -78,7 +83,7 @@ class Launch:
 
 @attrs.frozen(eq=False)
 class Segment:
-    """Steps whose shapes are all known before the first is launched. Only the last one's may depend on data."""
+    """Steps whose shapes are all known before the first is launched. A step whose own may depend on data is alone."""
 
     steps: Sequence[Step]
     launches: Sequence[Launch]
@@ -87,7 +92,7 @@ class Segment:
     blocks: Sequence[Block]
     made: Sequence[tuple[int, Buffer]]  # the "run" buffers that it makes, with their numbers
     expired: Sequence[Buffer]  # the "run" buffers that the segment before was the last to read
-    forgotten: Container[Tensor]  # the tensors likewise
+    no_longer_read: Container[Tensor]  # the tensors likewise
     by_rule: Sequence[Step]  # its steps whose action is "rule"
     unsettled: Node | None  # its last node, if that one's rule must run again on concrete shapes
     without_formula: Sequence[Tensor]  # those of its tensors whose shapes or values come from such rules

@@ -8,7 +8,7 @@ import attrs
 
 from opgraph.backends.choice import Settings
 from opgraph.backends.kernel import Runnable
-from opgraph.ir import Node, Program, Tensor
+from opgraph.ir import Program, Tensor
 from opgraph.passes.lifetimes import share_blocks
 from opgraph.passes.placement import Placement
 from opgraph.passes.schedule import Block, Buffer, Launch, Schedule, Segment, Step, picker
@@ -36,27 +36,15 @@ def _doubting_subgraphs(program: Program) -> Program:
     return attrs.evolve(program, nodes=tuple(nodes))
 
 
-def _is_unsettled(step: Step) -> bool:
-    return step.node is not None and not step.node.is_settled
-
-
 def _cut(steps: Sequence[Step]) -> list[list[Step]]:
-    """Cut after each node whose rule must run again, and also before it if the rule may ask for its inputs' values."""
+    """Cut before a node whose rule must run again, which may ask for its inputs' values, and after it."""
     parts: list[list[Step]] = [[]]
     for step in steps:
         part = parts[-1]
-        if part and (_is_unsettled(part[-1]) or (_may_ask(step.node) and any(earlier.outputs for earlier in part))):
+        if part and (part[-1].is_unsettled or (step.is_unsettled and any(earlier.outputs for earlier in part))):
             parts.append([])
         parts[-1].append(step)
     return parts
-
-
-def _may_ask(node: Node | None) -> bool:
-    """Whether a rule may want values when it runs again. One that was put off has not yet got as far as asking."""
-    if node is None or node.is_settled:
-        return False
-    is_put_off = any(tensor and tensor.type.shape is None for tensor in (*node.inputs, *node.outputs))
-    return bool(node.wanted or node.op.infers_tensors or is_put_off)
 
 
 def _keep_out_of_arena(parts: Sequence[Sequence[Step]]) -> None:
@@ -65,7 +53,7 @@ def _keep_out_of_arena(parts: Sequence[Sequence[Step]]) -> None:
     for part in parts:
         for step in part:
             for buffer in step.buffers:
-                owner, is_measured = buffer.base or buffer, _is_unsettled(step) and buffer in step.outputs
+                owner, is_measured = buffer.base or buffer, step.is_unsettled and buffer in step.outputs
                 if owner.storage == "arena" and (is_measured or made_in[owner] is not part):
                     owner.storage = "run"
     for buffer in made_in:
@@ -95,7 +83,7 @@ def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor]) -> Segment:
             pick = picker([numbers[buffer] for buffer in operands])
             launches.append(Launch(step, step.kernels, len(step.inputs), pick, late, scratch[step.outputs[0].device]))
 
-    last = steps[-1].node if _is_unsettled(steps[-1]) else None
+    last = steps[-1].node if steps[-1].is_unsettled else None
     ruled = {*last.inputs, *last.outputs} if last else set()
     ruled.update(
         b.tensor for b in buffers if b.tensor.type.shape is None or (b.storage == "sizes" and not b.tensor.is_known)
@@ -108,7 +96,7 @@ def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor]) -> Segment:
         blocks=[*dict.fromkeys(buffer.block for buffer in buffers if buffer.block), *scratch.values()],
         made=[(numbers[buffer], buffer) for step in steps for buffer in step.outputs if buffer.storage == "run"],
         expired=[thing for thing in done if isinstance(thing, Buffer) and thing.storage == "run"],
-        forgotten={thing for thing in done if isinstance(thing, Tensor)},
+        no_longer_read={thing for thing in done if isinstance(thing, Tensor)},
         by_rule=[step for step in steps if step.action == "rule"],
         unsettled=last,
         without_formula=list(dict.fromkeys(b.tensor for b in buffers if b.tensor in ruled and b.tensor.data is None)),
