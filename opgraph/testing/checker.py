@@ -14,7 +14,6 @@ from opgraph.errors import OpGraphError, SpecError
 from opgraph.infer.primitive import defines
 from opgraph.testing.attribute_values import attribute_defaults
 from opgraph.testing.contenders import default_devices, every_kernel
-from opgraph.testing.declarations import check_input_names
 from opgraph.testing.examples import Change, Example, Template
 from opgraph.testing.faults import Fault, describe, python_error
 from opgraph.testing.feeds import AT_KINKS, LARGE_VALUES
@@ -72,7 +71,6 @@ class Checker:
             except SpecError as error:
                 return _caused_by(CheckError(str(error), "spec"), error)
         try:
-            check_input_names(self._inferer)
             self._prepare([case for case in cases if case.outputs], examples, seed)
         except Fault as fault:
             return _caused_by(CheckError(f"{op} fails the check {fault.check!r}:\n  {fault}", fault.check), fault)
@@ -220,9 +218,10 @@ class Checker:
             )
         if not inferer.foldable:
             gaps["agreement, repeatable"] = "it is not foldable"
-        for declaration in ("moves", "infer_values"):
-            if vars(inferer).get(declaration) and not self._compared_values:
-                gaps[declaration] = "inference gave no values to compare"
+        if not self._compared_values and "infer_values" in vars(inferer):
+            gaps["infer_values"] = "it gave no values to compare"
+        elif not self._compared_values and any(template.op.moves for template in self._templates):
+            gaps["moves"] = "inference gave no values to compare"
         first = next(iter(inferer.signature.inputs), None)
         if first and not first.allowed and not any(t.changes[0].check == "other dtypes" for t in singles):
             gaps["other dtypes"] = f"{first.name} takes any; list those that are meant in `dtypes`"

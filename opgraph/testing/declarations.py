@@ -27,11 +27,11 @@ CHECKED_BY: dict[str, tuple[str, ...]] = {
 NOT_DECLARED = ("op_name", "signature", "format_attributes")
 
 
-def check_input_names(inferer: type[Primitive]) -> None:
+def check_input_names(op: Primitive) -> None:
     """Raise a Fault if a declaration names no input, which would leave it with no effect."""
-    inputs = [input.name for input in inferer.signature.inputs]
+    inputs = [input.name for input in op.signature.inputs]
     for declaration in ("moves", "host_inputs"):
-        listed = getattr(inferer, declaration)
+        listed = getattr(op, declaration)  # which may be a property
         for name in [listed] if isinstance(listed, str) else listed:
             if name not in inputs:
                 hint = suggest(name, inputs) or f"; its inputs are {', '.join(inputs) or 'none'}"

@@ -68,7 +68,7 @@ class Harness:
         self.declined: OpGraphError | None = None
         self.unchecked: dict[Kernel, str] = {}  # those that cannot run on this machine, and why
         self.compared_values = False  # whether inference gave any values to hold against the kernel's
-        check_input_names(self._record.inferer)
+        check_input_names(self._graph.draft.nodes[-1].op)
         for graph in reversed(graphs):  # on constants, inference may have computed the result with another kernel
             for device, name in kernels:
                 label = f"the kernel {name!r} on {device}" + ", given constants," * (graph is not graphs[-1])
