@@ -67,7 +67,9 @@ def draw_feeds(
         elif flavour is None or name not in data:
             feeds[name] = _in_type(_uniform(spec, shape, binding, rng), spec, binding)
         else:
-            feeds[name] = _flavoured(spec, shape, binding, rng, flavour, landmarks)
+            # A later input may be a box or a scale, with which a kernel's work grows.
+            own = Flavour.LARGE if flavour == Flavour.HUGE and name != "input0" else flavour
+            feeds[name] = _flavoured(spec, shape, binding, rng, own, landmarks)
     return feeds
 
 
