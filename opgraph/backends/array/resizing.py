@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from opgraph import dtypes
-from opgraph.backends.array.common import along, array_kernel, in_float32
+from opgraph.backends.array.common import along, array_kernel, widened
 from opgraph.backends.array.interpolation import cubic_filter, cubic_taps, linear_taps, working_dtype
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import FLOAT32, FLOAT64, INT64, DType
@@ -61,7 +61,6 @@ def resize(
 
 
 @array_kernel("ResizeGrad")
-@in_float32
 def resize_grad(
     xp: ArrayModule,
     op: Resizing,
@@ -74,6 +73,7 @@ def resize_grad(
     if not dy.size:
         return xp.zeros_like(x)
     axes = [axis for axis in _axes(op, x.shape, dy.shape, roi, scales, sizes) if not axis.is_unchanged]
+    dy = widened(dy)
     # The reverse of Resize's order, for the same reasons.
     for axis in sorted(axes, key=_turn, reverse=True):
         dx = xp.zeros((*dy.shape[: axis.number], axis.length, *dy.shape[axis.number + 1 :]), dy.dtype)
@@ -84,7 +84,7 @@ def resize_grad(
             is_range = cells[-1] - cells[0] < len(cells)
             dx[along(axis.number, slice(cells[0], cells[-1] + 1) if is_range else xp.asarray(cells))] += terms
         dy = dx
-    return dy
+    return dy.astype(x.dtype, copy=False)
 
 
 @functools.lru_cache(maxsize=64)
