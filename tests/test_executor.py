@@ -459,3 +459,15 @@ def test_a_formula_that_no_feed_solves_is_still_one_size():
     g.output(y=ops.Concat(axis=0)(g.input("a", "int64[Q*R]"), g.input("b", "int64[Q*R]")))
     with pytest.raises(og.FeedError, match=r"input 'b'.* must be Q\*R, which is 2 elsewhere"):
         og.compile(g).run({"a": np.arange(2), "b": np.arange(3)})
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_init_takes_no_value_for_a_constant_that_rests_on_an_assumption(tuned):
+    g = og.Graph()
+    x = g.input("x", "float32[N, 2, M]")
+    matrix = ops.Reshape()(x, [x.shape[0] * x.shape[2], -1])
+    width = ops.Cast(to="float32")(ops.Shape(start=1)(matrix))  # 2, unless a 0 in the target copies N
+    g.output(y=ops.Pow()(g.input("base", "float32[K]"), width))
+    exe = og.compile(g, tuned=tuned)
+    for m, expected in ((1, 9), (0, 1)):
+        assert exe.run({"x": np.ones((3, 2, m), "float32"), "base": [3.0]})["y"].tolist() == [expected]

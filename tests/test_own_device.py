@@ -7,13 +7,6 @@ import pytest
 
 import opgraph as og
 from opgraph import ops
-from opgraph.backends import device as devices
-
-
-@pytest.fixture(autouse=True)
-def _no_test_leaks_a_device(monkeypatch):
-    monkeypatch.setattr(devices, "DEVICES", dict(devices.DEVICES))
-    monkeypatch.setattr(devices, "_opened", dict(devices._opened))
 
 
 class Remote(np.ndarray):
@@ -21,8 +14,8 @@ class Remote(np.ndarray):
 
 
 def register_toy(**members):
-    @devices.register_device("toy")
-    class Toy(devices.Device):
+    @og.register_device("toy")
+    class Toy(og.Device):
         xp = types.SimpleNamespace(**{**vars(np), "ndarray": Remote, "empty": Remote})
         vars().update(members)
 
@@ -66,10 +59,10 @@ def test_a_wrong_registration_is_refused():
     complete = {"upload": None, "download": None}
     for name in ("toy", "cpu"):
         with pytest.raises(og.RegistryError, match=f"already a device '{name}'"):
-            devices.register_device(name)(type("Other", (devices.Device,), complete))
+            og.register_device(name)(type("Other", (og.Device,), complete))
     with pytest.raises(og.RegistryError, match="must define download and upload"):
-        devices.register_device("half")(type("Half", (devices.Device,), {}))
+        og.register_device("half")(type("Half", (og.Device,), {}))
     with pytest.raises(og.RegistryError, match=r"subclass of og\.Device"):
-        devices.register_device("none")(object)
+        og.register_device("none")(object)
     with pytest.raises(og.RegistryError, match="did you mean 'toy'"):
         og.register_kernel("Neg", device="tyo")

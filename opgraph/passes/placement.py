@@ -39,6 +39,7 @@ class Placement:
         # Earlier passes drop the nodes of tensors whose elements are all formulas.
         given = {*readers, *program.outputs.values()} - computed_by(program.nodes)
         self._from_sizes = {tensor for tensor in given if tensor and tensor.is_known and tensor.data is None}
+        self._doubted = _dependent_on_inputs(program) if program.assumptions else set()
         self.feeds = [self._make(Buffer(tensor, self.device, "run")) for tensor in program.inputs]
         for feed in self.feeds:
             type = feed.tensor.type
@@ -76,6 +77,10 @@ class Placement:
 
     def _candidates(self, node: Node) -> Candidates:
         """The kernels for a node. Equal nodes, as in repeated layers, share theirs, and so are resized only once."""
+        if not self._doubted.isdisjoint(node.inputs):
+            # A value that inference took from the sizes may change if an assumption is broken: hide it from `init`.
+            inputs = [Tensor(x.name, x.type) if x and x in self._doubted else x for x in node.inputs]
+            node = attrs.evolve(node, inputs=tuple(inputs))
         if not node.op.foldable or self._settings.lookup(node.op.op_name).users_kernels:
             return Candidates(node, self._settings, self._compile)
         key = node.op.identity, *map(_likeness, (*node.inputs, *node.outputs))
@@ -125,6 +130,14 @@ class Placement:
             buffer = self._copy(buffer, self.device, name)
         (buffer.base or buffer).storage = "run"
         return buffer
+
+
+def _dependent_on_inputs(program: Program) -> set[Tensor]:
+    dependent = set(program.inputs)
+    for node in program.nodes:
+        if not dependent.isdisjoint(node.inputs):
+            dependent.update(node.outputs)
+    return dependent
 
 
 def _likeness(tensor: Tensor | None) -> Hashable:
