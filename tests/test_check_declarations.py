@@ -164,6 +164,13 @@ def test_attributes_are_drawn_unless_given(annotation, default, wrong_at):
     assert not check_op(inferer(mode=default), VECTOR, reference=lambda x, mode: x, examples=4).varied
 
 
+def test_a_float_is_drawn_below_zero_only_if_the_code_expects_that():
+    plant(lambda xp, op, x: x * abs(op.gain), {"gain": float}, gain=1.0)
+    assert check(VECTOR, reference=lambda x, gain: x * gain).varied == ["gain=0.5, 2.0"]
+    plant(lambda xp, op, x: x if op.gain < 0 else x * op.gain, {"gain": float}, gain=1.0)
+    assert "gain=-0.75" in str(failure(VECTOR, reference=lambda x, gain: x * gain))
+
+
 def test_each_axis_is_drawn_with_indices_that_suit_it():
     def infer_shape(self, ctx, x, indices):
         return x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :]  # wrong only for -1

@@ -14,6 +14,7 @@ from opgraph import dtypes
 from opgraph.infer import Primitive
 from opgraph.infer.attributes import DTypeAttribute, Flag
 from opgraph.infer.primitive import resolve_annotations
+from opgraph.testing.landmarks import asks_if_negative
 
 _AXIS = re.compile(r"(.*_)?(axis|axes|dim|dims)\d?")
 _DTYPES = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.FLOAT16, dtypes.INT32, dtypes.INT64)
@@ -32,6 +33,8 @@ def values_to_try(inferer: type[Primitive], name: str, rank: int) -> list[Any]:
     """Values other than the default, for a first input of this rank. None at all for text, arrays and the like."""
     default = attribute_defaults(inferer)[name]
     values = _values(resolve_annotations(inferer)[name], default, rank, is_axis(name))
+    if isinstance(default, float) and default > 0 and asks_if_negative(inferer, name):
+        values.append(-0.75)
     return [value for value in dict.fromkeys(values) if not _equals(value, default)]
 
 

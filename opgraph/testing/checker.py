@@ -104,7 +104,7 @@ class Checker:
         variants = Variants(bases, self._given)
         self._templates = bases + variants.single() + variants.combined(examples // _EXAMPLES_PER_COMBINATION, seed)
         refused = [change for change in variants.refused if change.must_work or change.check == "optional inputs"]
-        self._gaps |= dict.fromkeys(_summaries(refused), "the rule takes none of the cases with it")
+        self._gaps |= dict.fromkeys(_summaries(refused), "no case can be varied so")
         if undrawn := variants.undrawn():
             self._gaps[f"other values of {', '.join(undrawn)}"] = "they cannot be drawn; give each a call, or a case"
         if any(defines(self._inferer, method) for method in ("grad", "expand")):

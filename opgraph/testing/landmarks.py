@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import inspect
 import types
@@ -24,22 +25,34 @@ def landmarks(op: Primitive, *functions: Any) -> tuple[float, ...]:
 
     Each is rounded to 64ths, so that every float dtype agrees on which side of it a value lies.
     """
-    kernels = [kernel.factory for listed in registry.lookup(op.op_name).kernels.values() for kernel in listed]
     values = [getattr(op, field.name) for field in attrs.fields(cast(Any, type(op)))]
     numbers = [value for value in values if isinstance(value, float)]
-    for definition in (*functions, type(op), *reversed(kernels)):
-        numbers += _numbers_in(definition, depth=3)
+    numbers += [thing for thing in _in_code(type(op), *functions) if isinstance(thing, int | float)]
     rounded = [round(abs(number) * 64) / 64 for number in (*numbers, *_USUAL) if _SMALLEST <= abs(number) <= _LARGEST]
     magnitudes = list(dict.fromkeys([1, *rounded]))[:_MOST]
     return (0.0, *(sign * magnitude for magnitude in magnitudes for sign in (1.0, -1.0)))
 
 
-def _numbers_in(thing: Any, depth: int) -> Iterator[float]:
-    """The constants of a function or a class, and of those in its module that it calls."""
-    if isinstance(thing, int | float):
+def asks_if_negative(inferer: type[Primitive], attribute: str) -> bool:
+    """Whether the operator's code or a kernel has `attribute < 0`, and so expects such values."""
+    for code in (thing for thing in _in_code(inferer) if isinstance(thing, types.CodeType)):
+        steps = list(dis.get_instructions(code))
+        if any((a.argval, b.argval, c.argval) == (attribute, 0, "<") for a, b, c in zip(steps, steps[1:], steps[2:])):
+            return True
+    return False
+
+
+def _in_code(inferer: type[Primitive], *functions: Any) -> Iterator[Any]:
+    """The code and the constants of these functions, the operator, its kernels, and the helpers that they call."""
+
+    def within(thing: Any, depth: int) -> Iterator[Any]:
         yield thing
-    for part in _parts(thing) if depth >= 0 else ():
-        yield from _numbers_in(part, depth - isinstance(part, types.FunctionType))
+        for part in _parts(thing) if depth >= 0 else ():
+            yield from within(part, depth - isinstance(part, types.FunctionType))
+
+    kernels = [kernel.factory for listed in registry.lookup(inferer.op_name).kernels.values() for kernel in listed]
+    for definition in (*functions, inferer, *reversed(kernels)):
+        yield from within(definition, depth=3)
 
 
 def _parts(thing: Any) -> list[Any]:
