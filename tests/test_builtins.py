@@ -48,7 +48,12 @@ def test_has_a_spec_with_every_kind_of_case(name):
     assert any(spec.shape is None for specs in tensors for spec in specs), "no case of unknown rank"
 
 
-@pytest.mark.parametrize("name", BUILTINS)
+def slow_if_compiled(name):
+    is_tuned = any(kernel.priority > 0 for listed in og.registry.lookup(name).kernels.values() for kernel in listed)
+    return pytest.param(name, marks=[pytest.mark.slow] * is_tuned)
+
+
+@pytest.mark.parametrize("name", list(map(slow_if_compiled, BUILTINS)))
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT64], ids=str)
 def test_takes_every_float(name, dtype):
     """Its first float32 case, in another float: the kernels must keep that dtype, and agree."""

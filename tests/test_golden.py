@@ -11,8 +11,15 @@ from opgraph.testing.contenders import default_devices, every_kernel
 
 CASES = list(map(json.loads, (pathlib.Path(__file__).parent / "data" / "operators.jsonl").read_text().splitlines()))
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+
+
+def marks(case, kernel):
+    """A tuned kernel is compiled for each dtype."""
+    return [pytest.mark.slow] * (kernel in ("numba", "cuda") and case["inputs"][0]["dtype"] != "float32")
+
+
 RUNS = [
-    pytest.param(case, device, kernel, id=f"{case['name']}-{device}-{kernel}")
+    pytest.param(case, device, kernel, id=f"{case['name']}-{device}-{kernel}", marks=marks(case, kernel))
     for case in CASES
     for device, kernel in every_kernel(case["op"], default_devices())
 ]

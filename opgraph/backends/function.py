@@ -35,6 +35,8 @@ def function_factory(function: Callable[..., Any], inputs: Signature) -> Callabl
 class FunctionKernel(KernelMod):
     """Calls `function(xp, op, *inputs)`, which returns its results or fills `out`."""
 
+    __opgraph_keeps_weights__ = False
+
     def __init__(self, function: Callable[..., Any], extras: frozenset[str]) -> None:
         self._function, self._extras = function, extras
 

@@ -77,10 +77,9 @@ class Executable:
 
     def warm_up(self) -> None:
         """Compile, or load from the cache, all the code that runs of any size can need. It runs no kernel."""
-        steps = [step for segment in self._schedule.segments for step in segment.steps]
-        for kernels in dict.fromkeys(step.kernels for step in steps):
-            if isinstance(kernels, Candidates):
-                kernels.warm_up()
+        for step in dict.fromkeys(launch.kind for segment in self._schedule.segments for launch in segment.launches):
+            if isinstance(step.kernels, Candidates):
+                step.kernels.warm_up()
         if self._trusted:
             self._untrusting.warm_up()
 

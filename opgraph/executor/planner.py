@@ -62,13 +62,18 @@ class Planner:
         self.arena = Arena()
         self.launched: dict[Segment, Sequence[Chosen | None]] = {}  # the kernels of the latest run, for `explain`
         self._streams, self._live = streams, live
-        self._plans: Recent[Shapes, Plan] = Recent(plans_kept)
+        self._plans: Recent[Shapes, Plan | None] = Recent(plans_kept)
         self._latest: dict[Segment, Plan] = {}  # the last to be made, from which the next one starts
         self._labelled: dict[tuple[Launch, Device], Stream] = {}
 
     def resize(self, segment: Segment, shapes: Shapes) -> Plan:
         """The plan for these shapes."""
-        return self._plans.get(shapes) or self._plans.keep(shapes, self._revise(segment, shapes.infos))
+        plan = self._plans.get(shapes)
+        if plan is None:
+            plan = self._revise(segment, shapes.infos)
+            # It is kept only when its shapes come again. In decoding none do, and its memory is best reused at once.
+            self._plans.keep(shapes, plan if shapes in self._plans else None)
+        return plan
 
     def launch(self, plan: Plan) -> None:
         """Make the arrays that are the run's own, and call the kernels."""
@@ -207,16 +212,19 @@ def _choose_kernels(
     segment: Segment, infos: Sequence[Any], kernels: list[Chosen | None], numbers: Iterable[int]
 ) -> None:
     """For each of these launches, resize the first kernel that takes its shapes. Equal layers share the result."""
-    chosen: dict[Hashable, Chosen | None] = {}
+    shared: dict[Hashable, Chosen | None] = {}
     for number in numbers:
         launch = segment.launches[number]
+        key = launch.kind, launch.pick_varying(infos)
+        if key in shared:
+            kernels[number] = shared[key]
+            continue
         operands = launch.pick(infos)
-        key = launch.kernels, operands
-        if key not in chosen:
-            inputs, outputs = operands[: launch.arity], operands[launch.arity :]
-            is_empty = all(output.shape and 0 in output.shape for output in outputs)
-            chosen[key] = None if is_empty else launch.kernels.resized(inputs, outputs)
-        kernels[number] = chosen[key]
+        inputs, outputs = operands[: launch.arity], operands[launch.arity :]
+        is_empty = all(output.shape and 0 in output.shape for output in outputs)
+        chosen = kernels[number] = None if is_empty else launch.kernels.resized(inputs, outputs)
+        if not (chosen and launch.has_weights and chosen.kernel.__opgraph_keeps_weights__):
+            shared[key] = chosen
 
 
 def _needs(

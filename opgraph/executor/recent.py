@@ -14,7 +14,7 @@ class Recent(dict[_Key, _Value]):
 
     def keep(self, key: _Key, value: _Value) -> _Value:
         """Add an entry, in the place of the oldest if the dict is full, and return its value."""
-        if len(self) >= self._limit:
+        if len(self) >= self._limit and key not in self:
             del self[next(iter(self))]
         self[key] = value
         return value

@@ -9,10 +9,11 @@ import attrs
 
 from opgraph.backends.device import HostArray
 from opgraph.backends.evaluate import compute
+from opgraph.backends.kernel import TensorInfo
 from opgraph.dims import Binding, Expr
 from opgraph.dtypes import DType
 from opgraph.errors import InferenceError
-from opgraph.executor.formulas import Formulas, info_of
+from opgraph.executor.formulas import Formulas, info_of, shaped
 from opgraph.executor.sizes import Dims, Sizes, verify_shapes, with_shape
 from opgraph.infer.engine import infer_node
 from opgraph.infer.folding import small_shape
@@ -85,7 +86,7 @@ class Inference:
             ruled = [info_of(sizes.tensor(tensor)) for tensor in segment.without_formula]
             shapes.infos = self._formulas[segment].evaluate(sizes.binding, ruled)
         else:
-            shapes.infos = tuple(buffer and info_of(sizes.tensor(buffer.tensor)) for buffer in segment.buffers)
+            shapes.infos = tuple(buffer and _info_by_rule(buffer, sizes) for buffer in segment.buffers)
         return shapes
 
     def with_values(self, shapes: Shapes, values: Sequence[HostArray]) -> Sizes:
@@ -129,6 +130,12 @@ def _rerun_unsettled(node: Node, inputs: Sequence[Buffer | None], shapes: Shapes
     else:
         shapes.sizes.concrete.update(zip(node.outputs, again.outputs))
         shapes.depend_on_data = again, knowledge
+
+
+def _info_by_rule(buffer: Buffer, sizes: Sizes) -> TensorInfo:
+    """A buffer in the arena may stand for several tensors, so it has no values even if the rules found some."""
+    info = info_of(sizes.tensor(buffer.tensor))
+    return shaped(info.dtype, info.shape) if buffer.storage == "arena" else info
 
 
 def _infer_again(node: Node, sizes: Sizes, knowledge: Knowledge) -> Node:

@@ -33,7 +33,7 @@ class Placement:
         self.steps: list[Step] = []
         self._homes: dict[Tensor, Buffer] = {}
         self._buffers: dict[tuple[Tensor, Device], Buffer] = {}
-        self._shared: dict[Hashable, Candidates] = {}
+        self._first_alike: dict[Hashable, Step] = {}
 
         readers = Counter(tensor for node in program.nodes for tensor in node.inputs)
         # Earlier passes drop the nodes of tensors whose elements are all formulas.
@@ -73,20 +73,17 @@ class Placement:
             places = [self._host if name in node.op.host_inputs else first.device for name in names]
             inputs = [tensor and self._buffer(tensor, place) for tensor, place in zip(node.inputs, places)]
             outputs = [self._make(Buffer(tensor, first.device, "arena")) for tensor in node.outputs]
-            self.steps.append(Step("launch", node, kernels, inputs, outputs))
+            self.steps.append(step := Step("launch", node, kernels, inputs, outputs))
+            if node.op.foldable and not self._settings.lookup(node.op.op_name).users_kernels:
+                likeness = node.op.identity, *map(_likeness, (*inputs, *outputs))
+                step.twin = self._first_alike.setdefault(likeness, step)
 
     def _candidates(self, node: Node) -> Candidates:
-        """The kernels for a node. Equal nodes, as in repeated layers, share theirs, and so are resized only once."""
         if not self._doubted.isdisjoint(node.inputs):
             # A value that inference took from the sizes may change if an assumption is broken: hide it from `init`.
             inputs = [Tensor(x.name, x.type) if x and x in self._doubted else x for x in node.inputs]
             node = attrs.evolve(node, inputs=tuple(inputs))
-        if not node.op.foldable or self._settings.lookup(node.op.op_name).users_kernels:
-            return Candidates(node, self._settings, self._compile)
-        key = node.op.identity, *map(_likeness, (*node.inputs, *node.outputs))
-        if key not in self._shared:
-            self._shared[key] = Candidates(node, self._settings, self._compile)
-        return self._shared[key]
+        return Candidates(node, self._settings, self._compile)
 
     def _is_arithmetic_on_sizes(self, node: Node, is_view: bool) -> bool:
         """Whether a built-in operator makes small values from sizes and constants, which infer can do on the host."""
@@ -140,8 +137,9 @@ def _dependent_on_inputs(program: Program) -> set[Tensor]:
     return dependent
 
 
-def _likeness(tensor: Tensor | None) -> Hashable:
-    """All that a kernel's `init` and `resize` can see of a tensor."""
-    if tensor is None or tensor.data is None:
-        return tensor and tensor.type
-    return (tensor.type, tensor.data.tobytes()) if tensor.data.size <= MAX_ELEMENTS else tensor
+def _likeness(buffer: Buffer | None) -> Hashable:
+    """What a kernel's `init` and `resize` can see of an operand, but for the values of a large constant."""
+    if buffer is None or buffer.tensor.data is None:
+        return buffer and buffer.tensor.type
+    type, data = buffer.tensor.type, buffer.tensor.data
+    return type, buffer.storage, data.size <= MAX_ELEMENTS and data.tobytes()

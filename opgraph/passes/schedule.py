@@ -58,6 +58,7 @@ class Step:
     kernels: Candidates | Copy | None = None
     inputs: Sequence[Buffer | None] = ()
     outputs: Sequence[Buffer] = ()
+    twin: Step | None = None  # the first step that is the same as this one but for its weights
 
     @property
     def is_unsettled(self) -> bool:
@@ -77,6 +78,9 @@ class Launch:
     kernels: Candidates | Copy
     arity: int  # the number of inputs
     pick: Callable[[Sequence[Any]], Sequence[Any]]  # its inputs and outputs, from one item for each of the buffers
+    pick_varying: Callable[[Sequence[Any]], Sequence[Any]]  # the same, less the constants
+    kind: Step  # the same for steps that differ only in their weights, as those of repeated layers do
+    has_weights: bool  # constants too large to be compared
     late: Sequence[tuple[int, Buffer]]  # the operands that are each run's own, with their positions
     scratch: Block  # for its workspace
 
@@ -87,7 +91,8 @@ class Segment:
 
     steps: Sequence[Step]
     launches: Sequence[Launch]
-    buffers: Sequence[Buffer | None]  # the last is None, for optional inputs that are left out
+    # Of buffers that always have the same array, only one is listed. The last is None, for omitted optional inputs.
+    buffers: Sequence[Buffer | None]
     users: Sequence[Sequence[int]]  # for each buffer, the numbers of the launches that read or write it
     blocks: Sequence[Block]
     made: Sequence[tuple[int, Buffer]]  # the "run" buffers that it makes, with their numbers

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import attrs
 
 from opgraph.backends.choice import Settings
 from opgraph.backends.kernel import Runnable
 from opgraph.ir import Program, Tensor
+from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.passes.lifetimes import share_blocks
 from opgraph.passes.placement import Placement
 from opgraph.passes.schedule import Block, Buffer, Launch, Schedule, Segment, Step, picker
@@ -23,7 +24,8 @@ def make_schedule(program: Program, settings: Settings, compile: Callable[[Progr
     last_part.update(dict.fromkeys([*placed.feeds, *placed.results], parts[-1]))
     segments, done = [], list[Buffer | Tensor]()
     for part in parts:
-        segments.append(_segment(part, done))
+        # Only until a run has settled a size, or could break an assumption, are equal formulas sure to be equal sizes.
+        segments.append(_segment(part, done, formulas_hold=not segments and not program.assumptions))
         done = [thing for thing in _mentioned(part) if last_part[thing] is part]
     return Schedule(program, placed.device, placed.feeds, placed.results, segments)
 
@@ -66,22 +68,28 @@ def _mentioned(steps: Sequence[Step]) -> set[Buffer | Tensor]:
     return {*buffers, *tensors, *(buffer.tensor for buffer in buffers)}
 
 
-def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor]) -> Segment:
+def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor], formulas_hold: bool) -> Segment:
     """`done` is what the segment before was the last to mention."""
     share_blocks(steps)
-    buffers = list(dict.fromkeys(buffer for step in steps for buffer in step.buffers))
-    numbers = {buffer: number for number, buffer in enumerate((*buffers, None))}
+    # Buffers of one type in one block are one array, which resize need make only once.
+    alike: dict[Hashable, Buffer] = {}
+    listed = {
+        buffer: alike.setdefault((buffer.block, buffer.tensor.type), buffer)
+        if formulas_hold and buffer.block and not buffer.tensor.is_known
+        else buffer
+        for step in steps
+        for buffer in step.buffers
+    }
+    buffers = list(dict.fromkeys(listed.values()))
+    numbers: dict[Buffer | None, int] = {buffer: number for number, buffer in enumerate((*buffers, None))}
+    numbers.update({buffer: numbers[same] for buffer, same in listed.items()})
+
     scratch = {buffer.device: Block(buffer.device) for buffer in buffers}
-    launches: list[Launch] = []
-    users: list[list[int]] = [[] for _ in numbers]
-    for step in steps:
-        if step.kernels:
-            for buffer in step.buffers:
-                users[numbers[buffer]].append(len(launches))
-            operands = (*step.inputs, *step.outputs)
-            late = [(at, buffer) for at, buffer in enumerate(operands) if buffer and buffer.storage == "run"]
-            pick = picker([numbers[buffer] for buffer in operands])
-            launches.append(Launch(step, step.kernels, len(step.inputs), pick, late, scratch[step.outputs[0].device]))
+    launches = [_launch(step, numbers, scratch[step.outputs[0].device]) for step in steps if step.kernels]
+    users: list[list[int]] = [[] for _ in buffers]
+    for number, launch in enumerate(launches):
+        for buffer in launch.step.buffers:
+            users[numbers[buffer]].append(number)
 
     last = steps[-1].node if steps[-1].is_unsettled else None
     ruled = {*last.inputs, *last.outputs} if last else set()
@@ -91,7 +99,7 @@ def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor]) -> Segment:
     return Segment(
         steps=steps,
         launches=launches,
-        buffers=list(numbers),
+        buffers=[*buffers, None],
         users=users,
         blocks=[*dict.fromkeys(buffer.block for buffer in buffers if buffer.block), *scratch.values()],
         made=[(numbers[buffer], buffer) for step in steps for buffer in step.outputs if buffer.storage == "run"],
@@ -100,4 +108,21 @@ def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor]) -> Segment:
         by_rule=[step for step in steps if step.action == "rule"],
         unsettled=last,
         without_formula=list(dict.fromkeys(b.tensor for b in buffers if b.tensor in ruled and b.tensor.data is None)),
+    )
+
+
+def _launch(step: Step, numbers: Mapping[Buffer | None, int], scratch: Block) -> Launch:
+    assert step.kernels
+    operands = (*step.inputs, *step.outputs)
+    constants = {b: b.tensor.data for b in step.buffers if b.storage == "constant" and b.tensor.data is not None}
+    return Launch(
+        step=step,
+        kernels=step.kernels,
+        arity=len(step.inputs),
+        pick=picker([numbers[buffer] for buffer in operands]),
+        pick_varying=picker([numbers[buffer] for buffer in step.buffers if buffer not in constants]),
+        kind=step.twin or step,
+        has_weights=any(data.size > MAX_ELEMENTS for data in constants.values()),
+        late=[(position, buffer) for position, buffer in enumerate(operands) if buffer and buffer.storage == "run"],
+        scratch=scratch,
     )

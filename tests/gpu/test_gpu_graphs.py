@@ -209,6 +209,7 @@ def test_the_demos_graph(gpu):
     assert exe.explain().count(f"cuda on {gpu.name}") == 4
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(emulated, capsys):
     benchmark = script("benchmarks/gpu.py")
     benchmark["main"](["--device", emulated.name, "--no-torch"])

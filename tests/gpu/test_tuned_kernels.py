@@ -177,7 +177,10 @@ def test_pooling_with_argmax_and_its_gradient(check, dtype, shape, attrs):
     check(ops.MaxPoolGradWithArgmaxV2(**attrs), x, noise(y.shape, dtype), argmax, exact=False)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "int64"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(name, marks=pytest.mark.slow) for name in ("float16", "float64", "int8", "int64"))],
+)
 @pytest.mark.parametrize("side", [12, 67])
 def test_the_gradient_goes_to_an_argmax_outside_its_window(check, dtype, side):
     attrs, x = {"kernel_size": 3, "strides": 2, "pads": 1}, noise((1, 5, side, side), dtype)

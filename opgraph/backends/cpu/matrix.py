@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from opgraph.backends.cpu.loops import matrix_words as words
 from opgraph.backends.cpu.moving import transpose_task
 from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel, round_up
-from opgraph.backends.device import HostArray
+from opgraph.backends.device import Array, HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
 from opgraph.dtypes import FLOAT32
 
@@ -46,6 +47,7 @@ def pack_weights(weights: HostArray, bias: HostArray | None, groups_inside: bool
     return flat
 
 
+@functools.lru_cache(maxsize=8)  # a model's layers ask for the same few
 def row_starts(rows: int, pitch: int) -> HostArray:
     """With the spare entries that a last tile reads."""
     starts = np.arange(0, (rows + words.TILE_ROWS) * pitch, pitch)
@@ -111,14 +113,13 @@ class WeightedProduct(Product):
         _, w, bias, _ = inputs
         if w.data is None or (bias and bias.data is None):
             raise Decline("the weights are not constant")
-        self._packed: list[HostArray] = []  # filled by the first plan that needs it, and shared by all
+        # By the identities of w and the bias, which are kept with it. Equal layers and all their plans share this.
+        self._packed: dict[tuple[int, int], tuple[HostArray, Any, Any]] = {}
 
-    def packed(self, inputs: Sequence[TensorInfo]) -> HostArray:
-        if not self._packed:
-            _, w, bias, _ = inputs
-            assert w.data is not None
-            self._packed.append(self.pack(w.data, bias and bias.data))
-        return self._packed[0]
+    def packed(self, inputs: Sequence[Array]) -> HostArray:
+        _, w, bias, _ = inputs
+        key = id(w), id(bias)
+        return (self._packed.get(key) or self._packed.setdefault(key, (self.pack(w, bias), w, bias)))[0]
 
     def require_unbroadcast(self, residual: TensorInfo | None, product: tuple[int, ...]) -> None:
         """Only a run that breaks an assumption brings anything else."""

@@ -74,6 +74,7 @@ class Task:
 class NativeKernel(KernelMod):
     """A kernel made of compiled loops. It declines if all its tensors have fewer elements than `smallest`."""
 
+    __opgraph_keeps_weights__ = False
     smallest = SMALL_TENSOR
     is_layer: ClassVar[bool] = False  # in a graph of many nodes it takes any size, since its array kernel is many calls
 
@@ -95,7 +96,7 @@ class NativeKernel(KernelMod):
     def workers(self) -> int:
         return min(self.threads, MAX_THREADS)
 
-    def packed(self, inputs: Sequence[TensorInfo]) -> HostArray | None:
+    def packed(self, inputs: Sequence[Array]) -> HostArray | None:
         """The array that `PACKED` stands for in this kernel's tasks."""
         return None
 
@@ -123,7 +124,7 @@ class NativeKernel(KernelMod):
             if len(_layouts) >= _LAYOUTS_KEPT:
                 _layouts.clear()
             layout = _layouts[key] = self._lay_out(inputs, outputs)
-        self._layout, self._weights, self.__opgraph_join__ = layout, self.packed(inputs), layout.join
+        self._layout, self.__opgraph_join__ = layout, layout.join
         return layout.workspace
 
     def launch(
@@ -138,7 +139,7 @@ class NativeKernel(KernelMod):
 
     def prepare(self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array]) -> NativeCall:
         layout = self._layout
-        arrays: list[Array] = [*inputs, *workspace, *outputs, self._weights]
+        arrays: list[Array] = [*inputs, *workspace, *outputs, self.packed(inputs)]
         words = layout.words[:]
         for word, place in layout.holes:
             words[word] = _word_at(id(arrays[place]) + _DATA_FIELD).value
