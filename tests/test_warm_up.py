@@ -21,7 +21,6 @@ def loaded(monkeypatch):
     """The loops that are asked for from now on, whatever earlier tests have loaded."""
     asked, address_of = set(), library.address_of
     monkeypatch.setattr(native, "address_of", lambda *key: asked.add(key) or address_of(*key))
-    monkeypatch.setattr(native, "_layouts", {})
     return asked
 
 

@@ -35,7 +35,7 @@ def function_factory(function: Callable[..., Any], inputs: Signature) -> Callabl
 class FunctionKernel(KernelMod):
     """Calls `function(xp, op, *inputs)`, which returns its results or fills `out`."""
 
-    __opgraph_keeps_weights__ = False
+    __opgraph_keeps_constants__ = False
 
     def __init__(self, function: Callable[..., Any], extras: frozenset[str]) -> None:
         self._function, self._extras = function, extras

@@ -74,7 +74,7 @@ class KernelMod:
     """A kernel with state. An optional input that was left out is None in every phase."""
 
     is_view: ClassVar[bool] = False  # the only output is the first input, reshaped: nothing is launched
-    __opgraph_keeps_weights__ = True  # if not, one resized copy may serve layers that differ only in their weights
+    __opgraph_keeps_constants__ = True  # if not, one resized copy serves nodes that differ only in their constants
     # Neighbours with the same one go in one call, which it makes of what their `bind`s returned. Plain names, private
     # ones too, belong to the subclasses that users write.
     __opgraph_join__: Join | None = None

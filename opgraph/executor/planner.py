@@ -71,8 +71,9 @@ class Planner:
         plan = self._plans.get(shapes)
         if plan is None:
             plan = self._revise(segment, shapes.infos)
-            # It is kept only when its shapes come again. In decoding none do, and its memory is best reused at once.
-            self._plans.keep(shapes, plan if shapes in self._plans else None)
+            # After the first, a plan is kept only when its shapes come again. In decoding none do, and then its
+            # memory is best reused at once.
+            self._plans.keep(shapes, plan if shapes in self._plans or not self._plans else None)
         return plan
 
     def launch(self, plan: Plan) -> None:
@@ -223,7 +224,7 @@ def _choose_kernels(
         inputs, outputs = operands[: launch.arity], operands[launch.arity :]
         is_empty = all(output.shape and 0 in output.shape for output in outputs)
         chosen = kernels[number] = None if is_empty else launch.kernels.resized(inputs, outputs)
-        if not (chosen and launch.has_weights and chosen.kernel.__opgraph_keeps_weights__):
+        if not (chosen and launch.has_constants and chosen.kernel.__opgraph_keeps_constants__):
             shared[key] = chosen
 
 

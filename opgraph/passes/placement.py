@@ -138,8 +138,5 @@ def _dependent_on_inputs(program: Program) -> set[Tensor]:
 
 
 def _likeness(buffer: Buffer | None) -> Hashable:
-    """What a kernel's `init` and `resize` can see of an operand, but for the values of a large constant."""
-    if buffer is None or buffer.tensor.data is None:
-        return buffer and buffer.tensor.type
-    type, data = buffer.tensor.type, buffer.tensor.data
-    return type, buffer.storage, data.size <= MAX_ELEMENTS and data.tobytes()
+    """What a kernel's `init` can see of an operand, but for its values."""
+    return buffer and (buffer.tensor.type, buffer.storage == "constant", buffer.tensor.data is None)

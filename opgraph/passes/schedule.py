@@ -58,7 +58,7 @@ class Step:
     kernels: Candidates | Copy | None = None
     inputs: Sequence[Buffer | None] = ()
     outputs: Sequence[Buffer] = ()
-    twin: Step | None = None  # the first step that is the same as this one but for its weights
+    twin: Step | None = None  # the first step that is the same as this one but for its constants' values
 
     @property
     def is_unsettled(self) -> bool:
@@ -79,8 +79,8 @@ class Launch:
     arity: int  # the number of inputs
     pick: Callable[[Sequence[Any]], Sequence[Any]]  # its inputs and outputs, from one item for each of the buffers
     pick_varying: Callable[[Sequence[Any]], Sequence[Any]]  # the same, less the constants
-    kind: Step  # the same for steps that differ only in their weights, as those of repeated layers do
-    has_weights: bool  # constants too large to be compared
+    kind: Step  # the same for steps that differ only in their constants, as those of repeated layers do
+    has_constants: bool
     late: Sequence[tuple[int, Buffer]]  # the operands that are each run's own, with their positions
     scratch: Block  # for its workspace
 

@@ -9,7 +9,6 @@ import attrs
 from opgraph.backends.choice import Settings
 from opgraph.backends.kernel import Runnable
 from opgraph.ir import Program, Tensor
-from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.passes.lifetimes import share_blocks
 from opgraph.passes.placement import Placement
 from opgraph.passes.schedule import Block, Buffer, Launch, Schedule, Segment, Step, picker
@@ -114,7 +113,7 @@ def _segment(steps: Sequence[Step], done: Sequence[Buffer | Tensor], formulas_ho
 def _launch(step: Step, numbers: Mapping[Buffer | None, int], scratch: Block) -> Launch:
     assert step.kernels
     operands = (*step.inputs, *step.outputs)
-    constants = {b: b.tensor.data for b in step.buffers if b.storage == "constant" and b.tensor.data is not None}
+    constants = [b for b in step.buffers if b.storage == "constant" and b.tensor.data is not None]
     return Launch(
         step=step,
         kernels=step.kernels,
@@ -122,7 +121,7 @@ def _launch(step: Step, numbers: Mapping[Buffer | None, int], scratch: Block) ->
         pick=picker([numbers[buffer] for buffer in operands]),
         pick_varying=picker([numbers[buffer] for buffer in step.buffers if buffer not in constants]),
         kind=step.twin or step,
-        has_weights=any(data.size > MAX_ELEMENTS for data in constants.values()),
+        has_constants=bool(constants),
         late=[(position, buffer) for position, buffer in enumerate(operands) if buffer and buffer.storage == "run"],
         scratch=scratch,
     )

@@ -88,7 +88,7 @@ def _expect_error(case: Case, text: str, kernels: Sequence[Kernel]) -> dict[Kern
             if lacks_toolchain(device, error):
                 unchecked[device, name] = without_node(error)
             elif name != FORMULA.name or all(other == name for _, other in kernels):
-                check(error)  # a formula behind the operator's own kernels refuses in the words of its parts
+                check(error)  # an expansion behind the operator's own kernels refuses in the words of its parts
         else:
             raise accepted
     return unchecked

@@ -77,6 +77,7 @@ class View(KernelMod):
 class _Ufunc(KernelMod):
     """An operator that is one ufunc, called with no Python in between."""
 
+    __opgraph_keeps_constants__ = False
     ufunc: ClassVar[str]
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -29,11 +30,12 @@ class _Heads:
     @classmethod
     def of(cls, x: TensorInfo, perm: Iterable[int], heads: int | None = None) -> _Heads:
         """With `heads`, a tensor of rank 3 is [batch, length, heads * size]."""
-        shape, order = x.shape, list(perm)
+        shape: Sequence[int] = x.shape
         if heads and len(shape) == 3:
-            shape, order = (*shape[:2], heads, shape[2] // heads), [(0, 2, 1, 3)[axis] for axis in order]
-        strides = strides_of(shape)
-        return cls(x, [shape[axis] for axis in order], [strides[axis] for axis in order])
+            shape, perm = (*shape[:2], heads, shape[2] // heads), [(0, 2, 1, 3)[axis] for axis in perm]
+        _, second, third, last = shape
+        pick = operator.itemgetter(*perm)
+        return cls(x, pick(shape), pick((second * third * last, third * last, last, 1)))
 
 
 class _Attending(NativeKernel):

@@ -11,8 +11,8 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import attrs
 import numpy as np
@@ -33,7 +33,6 @@ from opgraph.ir import TensorType
 _LOOPS = "opgraph.backends.cpu.loops"
 _CHUNK_COST = 1 << 14  # in elements touched: enough to be worth handing to another thread
 _CHUNKS_PER_THREAD = 8
-_LAYOUTS_KEPT = 128
 
 # An array's address is its first field, in NumPy's ABI. Reading that takes a tenth of the time of `ctypes.data`.
 _DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
@@ -74,12 +73,12 @@ class Task:
 class NativeKernel(KernelMod):
     """A kernel made of compiled loops. It declines if all its tensors have fewer elements than `smallest`."""
 
-    __opgraph_keeps_weights__ = False
+    __opgraph_keeps_constants__ = False
     smallest = SMALL_TENSOR
     is_layer: ClassVar[bool] = False  # in a graph of many nodes it takes any size, since its array kernel is many calls
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[Task]:
-        """From the operator and the types alone, and never from `data`: alike nodes share the answer."""
+        """The tasks for these operands. It must not look at their `data`, since equal layers share the answer."""
         raise NotImplementedError
 
     def scratch(self, dtype: DType, *shape: int) -> TensorInfo:
@@ -103,8 +102,6 @@ class NativeKernel(KernelMod):
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         if self.forced or (self.is_layer and self.among_many):
             self.smallest = 0
-        dtypes = [x and x.dtype for x in (*inputs, *outputs)]
-        self._kind = _token(cast(Any, type(self)), self.op.identity, self.threads, self.forced, self.smallest, *dtypes)
 
     def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         """Lay out tasks for sample sizes, which compiles their loops."""
@@ -118,13 +115,8 @@ class NativeKernel(KernelMod):
                 trial._lay_out(sample[: len(inputs)], sample[len(inputs) :])
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[TensorType]:
-        key = self._kind, *[x and x.shape for x in (*inputs, *outputs)]
-        layout = _layouts.get(key)
-        if layout is None:
-            if len(_layouts) >= _LAYOUTS_KEPT:
-                _layouts.clear()
-            layout = _layouts[key] = self._lay_out(inputs, outputs)
-        self._layout, self.__opgraph_join__ = layout, layout.join
+        self._layout = layout = self._lay_out(inputs, outputs)
+        self.__opgraph_join__ = layout.join
         return layout.workspace
 
     def launch(
@@ -167,7 +159,7 @@ class NativeKernel(KernelMod):
 
 @attrs.define(eq=False)
 class _Layout:
-    """A kernel's tasks as words, for any node with the same operator and types: layers repeat."""
+    """A kernel's tasks as words, with holes for the operands' addresses."""
 
     workspace: Sequence[TensorType]
     faults: list[str]  # one for each task
@@ -202,15 +194,6 @@ class _Layout:
         address = address_of(f"{_LOOPS}.{task.loop}", tuple(kinds), task.source)
         self.words.extend([address, task.units, chunks, HEADER + len(values), *values])
         self.faults.append(task.fault)
-
-
-_layouts: dict[Hashable, _Layout] = {}
-
-
-@functools.lru_cache(maxsize=1024)
-def _token(*description: object) -> object:
-    """Stands for the description in keys, and is quicker to hash."""
-    return object()
 
 
 @attrs.define(eq=False)
