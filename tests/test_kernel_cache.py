@@ -1,5 +1,6 @@
 """The disk cache of compiled loops, as fresh processes meet it."""
 
+import ast
 import errno
 import io
 import os
@@ -80,6 +81,37 @@ def test_damaged_code_is_rebuilt_and_never_returned(file, damage, tmp_path, monk
     assert [library._object_code("symbol", compile) for _ in range(2)] == [b"first"] * 2
     damage(next(tmp_path.rglob(file)))
     assert [library._object_code("symbol", compile) for _ in range(2)] == [b"second"] * 2
+
+
+@pytest.mark.parametrize(
+    ("edited", "is_stale"),
+    [("loops.moving", True), ("loops.rows", True), ("native.numba_types", True), ("loops.matrix", False)],
+)
+def test_an_edit_outdates_only_the_loops_that_import_the_module(edited, is_stale, monkeypatch):
+    def symbol():
+        with pytest.raises(LookupError) as asked:
+            library._load("opgraph.backends.cpu.loops.moving:copy_rows", (), "")
+        return asked.value.args[0]
+
+    text_of = library._text_of
+    monkeypatch.setattr(library, "_object_code", lambda symbol, _: {}[symbol])
+    before = symbol()
+    monkeypatch.setattr(library, "_text_of", lambda name: text_of(name) + "#" * name.endswith(f"cpu.{edited}"))
+    assert (symbol() != before) == is_stale
+
+
+def test_the_cache_key_sees_every_import_of_a_loop():
+    folder = pathlib.Path(library.__file__).parents[1]
+    for path in [*folder.glob("loops/*.py"), *folder.glob("native/*.py")]:
+        source, names = path.read_text("utf-8"), set()
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path.name} has a relative import"
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+        ours = {name for name in names if name.startswith("opgraph") and library._text_of(name)}
+        assert ours <= library._imported_by(source), path.name
 
 
 def test_a_compile_shows_on_a_terminal_and_leaves_no_trace(monkeypatch):

@@ -9,9 +9,10 @@ import hashlib
 import importlib.metadata
 import itertools
 import os
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from opgraph.backends.cache import cached_build
 from opgraph.backends.cpu.native.host import host
 from opgraph.backends.kernel import Decline
 
-_NEVER_COMPILED = ("kernel.py", "pool.py")  # they only call loops, so an edit there keeps the cache
+_SOURCES = Path(__file__).parents[4]  # the folder that holds the package
+# Parsing would add tens of milliseconds to a warm start. A test holds this to what the parser finds.
+_IMPORT = re.compile(r"^ *(?:from|import) (opgraph[\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
 # Numba's variables that change the code it makes, other than those that `host` reads.
 _CODE_VARIABLES = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO", "ENABLE_PROFILING")
 
@@ -48,7 +51,9 @@ def _load(name: str, kinds: tuple[str | int, ...], source: str) -> int:
 
     if os.environ.get("NUMBA_DISABLE_JIT", "").strip("0 "):  # with a warm cache too, which never imports Numba
         raise Decline("NUMBA_DISABLE_JIT is set")
-    symbol = "loop_" + hashlib.sha256(repr((name, kinds, source, _fingerprint())).encode()).hexdigest()[:32]
+    modules = _with_imports(_imported_by(source) if source else {name.partition(":")[0]})
+    key = [name, repr(kinds), source, _toolchain(), *map(_text_of, sorted(modules))]
+    symbol = "loop_" + hashlib.sha256("\0".join(key).encode()).hexdigest()[:32]
 
     def compile() -> bytes:
         with _progress(name.rpartition(".")[2]):
@@ -102,16 +107,39 @@ def _progress(name: str) -> Iterator[None]:
 
 
 @functools.cache
-def _fingerprint() -> str:
-    """Returns a digest of the processor, the compiler, its settings, and the source of every loop and helper."""
+def _toolchain() -> str:
+    """Returns a digest of the processor, the compiler, its settings, and the code here that drives it."""
     versions = [importlib.metadata.version(package) for package in ("numba", "llvmlite")]
     settings = [os.environ.get(f"NUMBA_{name}") for name in _CODE_VARIABLES]
-    digest = hashlib.sha256(repr((host(), versions, settings)).encode())
-    for folder in ("native", "loops"):
-        for path in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
-            if path.name not in _NEVER_COMPILED:
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
+    drivers = [_text_of(f"{__package__}.{module}") for module in ("library", "compiler", "numba_types")]
+    return hashlib.sha256(repr((host(), versions, settings, drivers)).encode()).hexdigest()
+
+
+@functools.cache
+def _text_of(module: str) -> str:
+    """Returns the source of one of opgraph's modules, without importing it; "" if the name is no module."""
+    path = _SOURCES.joinpath(*module.split("."))
+    files = (path.with_suffix(".py"), path / "__init__.py")
+    return next((file.read_text("utf-8") for file in files if file.is_file()), "")
+
+
+@functools.cache
+def _imported_by(source: str) -> frozenset[str]:
+    found = set()
+    for module, members in _IMPORT.findall(source):
+        found.add(module)
+        if _SOURCES.joinpath(*module.split(".")).is_dir():  # a package's members may be modules
+            found.update(f"{module}.{member}" for member in re.findall(r"\w+", members))
+    return frozenset(filter(_text_of, found))
+
+
+def _with_imports(modules: Iterable[str]) -> set[str]:
+    """Returns these modules, and all of opgraph's that they import, directly or not."""
+    found, pending = set[str](), set(modules)
+    while pending:
+        found |= pending
+        pending = {name for module in pending for name in _imported_by(_text_of(module))} - found
+    return found
 
 
 def _machine() -> Any:
