@@ -66,7 +66,7 @@ _writing = threading.RLock()
 on_change: list[Callable[[], None]] = []  # for caches of choices made from this table
 # Of each class, even once it has left the table: a graph may still hold it, and be pickled.
 last_kernels: weakref.WeakKeyDictionary[type[Any], Mapping[str, tuple[KernelRecord, ...]]] = weakref.WeakKeyDictionary()
-# Classes that a pickle brought along without needing them. Any other operator may take their names.
+# Classes whose names any other operator may take: onnxruntime's, and those that a pickle brought but did not need.
 spares: weakref.WeakSet[type[Any]] = weakref.WeakSet()
 
 

@@ -1,9 +1,10 @@
 """What holds for every built-in operator."""
 
-import pathlib
+import operator
 
 import attrs
 import pytest
+from built_in import BUILTINS, spec_of
 
 import opgraph as og
 from opgraph import dtypes
@@ -11,14 +12,12 @@ from opgraph.infer.primitive import defines
 from opgraph.testing.spec_file import read_spec
 from opgraph.testing.spec_runner import run_case
 
-SPECS = pathlib.Path(__file__).parents[1] / "specs"
-BUILTINS = [name for name in og.registry.names() if og.registry.lookup(name).inferer.__module__.startswith("opgraph.")]
 # A graph is no TOML value, so these have their cases in tests/test_control_flow.py, and only refusals in a spec.
 TAKE_GRAPHS = {"If", "Loop", "Scan"}
 
 
 def cases_of(name):
-    cases = read_spec(SPECS / f"{name}.toml")
+    cases = read_spec(spec_of(name))
     assert {case.op for case in cases} == {name}
     return cases
 
@@ -26,7 +25,7 @@ def cases_of(name):
 @pytest.mark.parametrize("name", BUILTINS)
 def test_is_exported_documented_and_runs_on_both_devices(name):
     record = og.registry.lookup(name)
-    assert getattr(og.ops, name) is record.inferer
+    assert operator.attrgetter(name.removeprefix("com.").replace("::", "."))(og.ops) is record.inferer
     assert record.inferer.__doc__
     assert defines(record.inferer, "expand") or {"cpu", "gpu"} <= record.kernels.keys()
 

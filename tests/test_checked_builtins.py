@@ -1,15 +1,12 @@
 """Every built-in passes the check that a user's operator gets."""
 
-import pathlib
-
 import pytest
+from built_in import BUILTINS, spec_of
 
 import opgraph as og
 from opgraph.testing import check_op
 
 pytestmark = pytest.mark.slow
-SPECS = pathlib.Path(__file__).parents[1] / "specs"
-BUILTINS = [name for name in og.registry.names() if og.registry.lookup(name).inferer.__module__.startswith("opgraph.")]
 
 
 def graph(function, *types):
@@ -44,5 +41,5 @@ def test_passes(name):
     if name in TAKE_GRAPHS:
         report = check_op(*TAKE_GRAPHS[name](), examples=60)
     else:
-        report = check_op(name, specs=SPECS / f"{name}.toml", examples=60)
+        report = check_op(name, specs=spec_of(name), examples=60)
     assert all(report.kernels.values()), report

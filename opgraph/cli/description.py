@@ -63,7 +63,7 @@ def as_markdown(records: Iterable[OpRecord]) -> str:
     index, sections = ["| Family | Operators |", "| --- | --- |"], list[str]()
     for (is_users, module), group in itertools.groupby(sorted(records, key=module_of), module_of):
         members = list(group)
-        title = module if is_users else module.rpartition(".")[2].replace("_", " ").capitalize()
+        title = module if is_users else re.sub("[._]", " ", module.removeprefix("opgraph.ops.")).capitalize()
         anchor = re.sub(r"[^\w-]", "", title.lower().replace(" ", "-"))
         index.append(f"| [{_prose(title)}](#{anchor}) | {_prose(', '.join(record.name for record in members))} |")
         summary = inspect.cleandoc(getattr(sys.modules.get(module), "__doc__", None) or "")

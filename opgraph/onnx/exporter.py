@@ -25,7 +25,7 @@ from opgraph.onnx.downgrade import Inexpressible, can_be_optional, express, onnx
 from opgraph.onnx.exact import write_attribute
 from opgraph.onnx.expansions import expansion_of, own_expansion
 from opgraph.onnx.functions import schema_of
-from opgraph.onnx.naming import CODES, FIRST_IR_WITH_DEFAULTS, NEWEST_OPSET, OWN_DOMAIN, OWN_VERSION
+from opgraph.onnx.naming import CODES, FIRST_IR_WITH_DEFAULTS, NEWEST_OPSET, OWN_DOMAIN, OWN_VERSION, is_onnxruntimes
 from opgraph.onnx.notes import ANY_RANK, OWN_GRADIENT_KEY, Notes
 from opgraph.onnx.requirements import needed_by_nodes, stated_by_user
 from opgraph.onnx.steps import read_steps
@@ -268,6 +268,8 @@ class _Writer:
     def _write(self, node: Node) -> None:
         if isinstance(node.op, Foreign):
             self._foreign(node)
+        elif is_onnxruntimes(type(node.op)):  # with no function, so that onnxruntime takes its own kernel
+            self._own(node)
         elif (op_type := onnx_name(node.op)) is None:
             self._own_with_expansion(node)
         else:

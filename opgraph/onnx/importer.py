@@ -26,7 +26,7 @@ from opgraph.onnx.call import Call, Operators
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
 from opgraph.onnx.inputs import declared_dtype
 from opgraph.onnx.limits import MAX_PREFIX
-from opgraph.onnx.naming import OLDEST_OPSET, registered_name
+from opgraph.onnx.naming import MICROSOFT, OLDEST_OPSET, is_onnxruntimes, registered_name
 from opgraph.onnx.notes import OWN_GRADIENT_KEY, Notes
 from opgraph.onnx.opsets import SUCCESSORS, Adapter, adapters_for
 from opgraph.onnx.repeats import by_name
@@ -143,9 +143,12 @@ class Scope:
             results = self._foreign(step, node or self._node_name(step), inputs, attributes, names, str(error))
         except InferenceError as error:
             is_typed = all(tensor is None or tensor.type.dtype is not dtypes.UNKNOWN for tensor in inputs)
-            if is_typed or self.shared.sequences.is_read_by(step, inputs):
+            if isinstance(error.__cause__, UnsupportedError):  # the rule refused a valid form of its operator
+                why = str(error.__cause__)
+            elif is_typed or self.shared.sequences.is_read_by(step, inputs):
                 raise
-            why = f"the dtype of an input is unknown ({error})"
+            else:
+                why = f"the dtype of an input is unknown ({error})"
             results = self._foreign(step, node, inputs, attributes, names, why)
         self.values.update(zip(step.outputs, results))
         self.values.pop("", None)
@@ -183,7 +186,8 @@ class Scope:
             raise ModelError(f"{step.label} is one of ONNX's own operators, but the model names no opset for those")
         op, adapters = self.shared.route(step.domain, step.op_type, version)
         # An operator that a user registered replaces the model's function, but a built-in does not.
-        function = None if op and step.domain else self.shared.functions.called_by(step)
+        is_borrowed = op is not None and step.domain == MICROSOFT and is_onnxruntimes(registry.lookup(op).inferer)
+        function = None if op and step.domain and not is_borrowed else self.shared.functions.called_by(step)
         if function is None and op is None:
             if self.shared.sequences.is_read_by(step, inputs):
                 numbers = {key: attribute.i for key, attribute in attributes.items()}

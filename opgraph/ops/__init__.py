@@ -4,6 +4,7 @@ import typing as _typing
 
 from opgraph import errors as _errors
 from opgraph import registry as _registry
+from opgraph.ops import microsoft as microsoft
 from opgraph.ops.activations import *  # noqa: F403
 from opgraph.ops.argmax import *  # noqa: F403
 from opgraph.ops.arithmetic import *  # noqa: F403

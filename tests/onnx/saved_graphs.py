@@ -28,7 +28,8 @@ def run_in_onnxruntime(path, feeds):
     ort = pytest.importorskip("onnxruntime")
     model = onnx.load(path, load_external_data=False)
     defined = {function.name for function in model.functions}
-    if model.opset_import[0].version > 28 or any(n.domain and n.op_type not in defined for n in model.graph.node):
+    others = {node.op_type for node in model.graph.node if node.domain not in ("", "com.microsoft")}
+    if model.opset_import[0].version > 28 or others - defined:
         return None
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1

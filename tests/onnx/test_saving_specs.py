@@ -15,9 +15,12 @@ from opgraph.testing.spec_file import read_spec
 from opgraph.testing.spec_runner import _bindings
 from opgraph.testing.spec_types import build
 
-SPECS = sorted((pathlib.Path(__file__).parents[2] / "specs").glob("*.toml"))
+SPECS = sorted((pathlib.Path(__file__).parents[2] / "specs").rglob("*.toml"))
 QUICK = {"Add", "Reshape", "ReduceSum", "Split", "MaxPool", "MaxPoolND", "Clip", "Log1p"}
-EACH_SPEC = [pytest.param(path, id=path.stem, marks=() if path.stem in QUICK else pytest.mark.slow) for path in SPECS]
+EACH_SPEC = [
+    pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=() if path.stem in QUICK else pytest.mark.slow)
+    for path in SPECS
+]
 ONNXRUNTIME_DEPARTS = {
     ("ConvTranspose", "SAME with a stride beyond the kernel"),
     ("MeanVarianceNormalization", "symbolic"),  # it has no epsilon

@@ -1,0 +1,7 @@
+"""The operators that onnxruntime's own tools write. `Name` here is registered as "com.microsoft::Name"."""
+
+from opgraph import registry as _registry
+from opgraph.ops.microsoft.activations import *  # noqa: F403
+
+# A user's own definition may take the place of any of these, say for a form that is refused here.
+_registry.spares.update(kind for kind in list(globals().values()) if isinstance(kind, type))
