@@ -2,7 +2,8 @@
 
 from opgraph.backends.gpu.device import GpuDevice
 from opgraph.testing.emulator import standin
-from opgraph.testing.emulator.host_compiler import EmulationError, compile_for_host, thread_order
+from opgraph.testing.emulator.addresses import EmulationError
+from opgraph.testing.emulator.host_compiler import compile_for_host, thread_order
 from opgraph.testing.emulator.transfers import Transfers, count_transfers
 
 __all__ = ["EmulatedDevice", "EmulationError", "Transfers", "count_transfers", "thread_order"]

@@ -12,7 +12,8 @@ from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.dtypes import DType
 from opgraph.testing.emulator import streams
-from opgraph.testing.emulator.transfers import record
+from opgraph.testing.emulator.addresses import address_of
+from opgraph.testing.emulator.transfers import count
 
 SCALARS = (bool, int, float, complex, np.generic)
 _DTYPES = frozenset((*dtypes.ALL, np.dtype("complex64"), np.dtype("complex128")))
@@ -51,13 +52,15 @@ class DeviceArray:
 
     @property
     def data(self) -> SimpleNamespace:
-        return SimpleNamespace(ptr=self._memory.ctypes.data)
+        return SimpleNamespace(ptr=address_of(self._memory))
 
     def get(
         self, stream: object = None, order: Any = "C", out: HostArray | None = None, blocking: bool = True
     ) -> HostArray:
-        record(downloads=1)
-        if self.size:
+        # A copy to memory that is not pinned always blocks.
+        blocking = blocking or out is None or not streams.is_memory_pinned(out.ctypes.data)
+        streams.transfer(downloads=1, blocking=blocking)
+        if self.size and blocking:
             streams.get_current_stream()._finish()
         if out is None:
             return self._memory.copy(order)
@@ -98,9 +101,8 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {
-            key: self._memory.__array_interface__[key] for key in ("shape", "typestr", "data", "strides", "version")
-        }
+        layout = {key: self._memory.__array_interface__[key] for key in ("shape", "typestr", "strides", "version")}
+        return {**layout, "data": (self.data.ptr, False)}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 2, 0  # CUDA, first card
@@ -140,8 +142,8 @@ def operand(value: Any, user: str) -> Any:
 
 def upload(value: Any, dtype: Any = None) -> HostArray:
     """A copy of host data. CuPy fills in a scalar and does not copy it, which drops the sign of -0.0."""
-    record(uploads=1)
     array = np.array(value, dtype=dtype)
+    (streams.transfer if array.ndim else count)(uploads=1)
     return np.zeros_like(array) if array.ndim == 0 and array.dtype in dtypes.FLOATS and array == 0 else array
 
 
@@ -172,6 +174,11 @@ def fill(target: HostArray, value: Any) -> None:
         target[...] = cast(value, target.dtype) if isinstance(value, np.ndarray) else value
 
 
+def fill_with_junk(memory: HostArray) -> None:
+    """Fresh memory holds NaN, -1 or true, so that a result never passes for zero by luck."""
+    memory.ravel("K").view(np.uint8).fill(1 if memory.dtype == np.bool_ else 0xFF)
+
+
 def scatter(target: HostArray, index: tuple[Any, ...], values: HostArray) -> None:
     """Assign through index arrays. Any of a repeated index's values may win on a GPU; here, unlike NumPy, the first."""
     positions = np.arange(target.size).reshape(target.shape)[index]
@@ -197,7 +204,7 @@ def host_index(shape: tuple[int, ...], key: Any) -> tuple[Any, ...]:
     axis = 0
     for i, part in enumerate(parts):
         if _is_mask(part):
-            record(downloads=1)  # the number of true elements
+            streams.transfer(downloads=1)  # the number of true elements
         elif isinstance(part, np.ndarray):
             parts[i] = wrap_around(part, shape[axis])
         axis += skipped if part is Ellipsis else _axes_indexed(part)

@@ -13,8 +13,17 @@ import numpy as np
 from opgraph import dtypes
 from opgraph.backends.device import HostArray
 from opgraph.testing.emulator import streams
-from opgraph.testing.emulator.array import DeviceArray, assign, cast, fill, memory, scatter, upload, wrap_around
-from opgraph.testing.emulator.transfers import record
+from opgraph.testing.emulator.array import (
+    DeviceArray,
+    assign,
+    cast,
+    fill,
+    fill_with_junk,
+    memory,
+    scatter,
+    upload,
+    wrap_around,
+)
 
 Function = Callable[..., Any]
 
@@ -78,9 +87,8 @@ def _from_dlpack(_: Function, tensor: Any, device: object = None, copy: bool = F
 
 @_replaces("empty", "empty_like")
 def _empty(numpy: Function, like: Any, **options: Any) -> HostArray:
-    """Fresh memory holds NaN, -1 or true, so that a result never passes for zero by luck."""
     junk: HostArray = numpy(like, **options)
-    junk.ravel("K").view(np.uint8).fill(1 if junk.dtype == np.bool_ else 0xFF)
+    fill_with_junk(junk)
     return junk
 
 
@@ -105,7 +113,7 @@ def _copyto(numpy: Function, dst: HostArray, src: Any, where: Any = None, **opti
 
 @_replaces("where")
 def _where(numpy: Function, condition: HostArray, **choices: Any) -> Any:
-    record(downloads=not choices)
+    streams.transfer(downloads=not choices)
     return numpy(condition, *choices.values())
 
 
@@ -113,13 +121,13 @@ def _where(numpy: Function, condition: HostArray, **choices: Any) -> Any:
 def _repeat(numpy: Function, a: HostArray, repeats: Any, **options: Any) -> Any:
     if isinstance(repeats, DeviceArray | np.ndarray):
         repeats = memory(repeats, "repeat(repeats)")
-        record(downloads=1)  # the size of the result
+        streams.transfer(downloads=1)  # the size of the result
     return numpy(a, repeats, **options)
 
 
 @_replaces("lib.stride_tricks.sliding_window_view")
 def _sliding_window_view(numpy: Function, x: HostArray, window_shape: Any, **options: Any) -> Any:
-    record(uploads=1, downloads=np.size(window_shape))  # CuPy checks each size's sign on the device
+    streams.transfer(uploads=1, downloads=np.size(window_shape))  # CuPy checks each size's sign on the device
     return numpy(x, window_shape, **options)
 
 

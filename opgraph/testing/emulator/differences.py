@@ -67,6 +67,11 @@ DOWNLOADS = {
     ),
 }
 
+# The functions that call cuBLAS or cuSOLVER unless they get integers. CuPy refuses that under stream capture.
+NOT_UNDER_CAPTURE = frozenset("corrcoef cov dot einsum inner matmul ndarray.dot tensordot vdot".split()) | {
+    name for name in api.FUNCTIONS if re.fullmatch(r"linalg\.(?!cross|matrix_transpose|norm).*", name)
+}
+
 # The functions that raise for bfloat16.
 NO_BFLOAT16 = frozenset(
     """

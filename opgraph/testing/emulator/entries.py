@@ -13,9 +13,9 @@ import attrs
 import numpy as np
 
 from opgraph.dtypes import BFLOAT16, DType
-from opgraph.testing.emulator import api, differences
+from opgraph.testing.emulator import api, differences, streams
 from opgraph.testing.emulator.array import DeviceArray, memory, operand, upload
-from opgraph.testing.emulator.transfers import record
+from opgraph.testing.emulator.capture import capturable
 
 _PARAMETER = re.compile(r"(\*{0,2})(\w*)([!#?^~-]?)(=None|=|)")
 _KINDS = {"*": Parameter.VAR_POSITIONAL, "**": Parameter.VAR_KEYWORD}
@@ -57,12 +57,12 @@ class Entry:
                     required.append(self._unwrap(name, value))
                 elif value is not parameter.default:  # for None, NumPy may have another way to say "not given"
                     optional[name] = self._unwrap(name, value)
-            record(downloads=self.downloads)
+            streams.transfer(downloads=self.downloads)
             with np.errstate(all="ignore"):
                 return to_device(compute(*required, **optional), values)
 
         function.__name__ = function.__qualname__ = self.name
-        return function
+        return capturable(function, self.name)
 
     def _unwrap(self, name: str, value: Any) -> Any:
         mark, user = self.marks.get(name, ""), f"{self.name}({name})"

@@ -15,13 +15,10 @@ import numpy as np
 from opgraph.backends.gpu.compiler import MAX_SHARED_BYTES, Compiled, Dim3, Program, check_shared_memory
 from opgraph.backends.gpu.parameters import Parameter, parse_parameters
 from opgraph.errors import KernelError
-from opgraph.testing.emulator import toolchain
+from opgraph.testing.emulator import streams, toolchain
+from opgraph.testing.emulator.addresses import EmulationError
 from opgraph.testing.emulator.array import DeviceArray
-
-
-class EmulationError(KernelError):
-    """A CUDA kernel did something whose outcome on a GPU is undefined."""
-
+from opgraph.testing.emulator.capture import recorded, reopened
 
 _order: ContextVar[int] = ContextVar("order", default=0)
 
@@ -82,6 +79,13 @@ def compile_for_host(program: Program, instance: str) -> Compiled:
         # The library has the shared memory of all the source's kernels. Telling them apart takes another build.
         if toolchain.static_shared_bytes(path) + shared_bytes > MAX_SHARED_BYTES:
             check_shared_memory(instance, own_shared_bytes(), shared_bytes)
+        if streams.get_current_stream().is_capturing():
+            kept = recorded(arguments)
+            streams.enqueue(lambda: run(grid, block, shared_bytes, reopened(kept)))
+        else:
+            streams.enqueue(lambda: run(grid, block, shared_bytes, arguments))
+
+    def run(grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[Any]) -> None:
         values = [value if isinstance(value, np.ndarray) else _address(value) for value in arguments]
         extents = _extents(parameters, arguments)
         request = _Launch(

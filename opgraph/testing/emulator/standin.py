@@ -14,6 +14,7 @@ from opgraph.errors import DeviceError, suggest
 from opgraph.testing.emulator import api, randomness, streams
 from opgraph.testing.emulator.array import DeviceArray
 from opgraph.testing.emulator.behaviour import implementation
+from opgraph.testing.emulator.capture import capturable
 from opgraph.testing.emulator.entries import entry, to_device, to_memory
 from opgraph.testing.emulator.ufuncs import Ufunc
 
@@ -77,6 +78,7 @@ class _Indexer:
     def __init__(self, numpys: Any) -> None:
         self._numpys = numpys
 
+    @capturable
     def __getitem__(self, key: Any) -> Any:
         return to_device(self._numpys[to_memory(key)], [])
 
@@ -154,6 +156,7 @@ def _complete_array_class() -> None:
         methods |= _arithmetic(symbol, getattr(xp, name))
     del methods["__idivmod__"], methods["__imatmul__"]
     methods |= {"__array_ufunc__": _array_ufunc, "__array_function__": _array_function}
+    methods |= {name: capturable(getattr(DeviceArray, name)) for name in ("__copy__", "__getitem__", "__setitem__")}
     for name, method in methods.items():
         setattr(DeviceArray, name, method)
 

@@ -1,4 +1,4 @@
-"""Counts of what crosses between the host and the emulated device."""
+"""Counts of what the host asks of the emulated device."""
 
 from __future__ import annotations
 
@@ -9,11 +9,16 @@ from contextvars import ContextVar
 import attrs
 
 
-@attrs.define
+@attrs.define(slots=False)
 class Transfers:
     uploads: int = 0
-    downloads: int = 0  # each waits for the device, be it a whole array or the count behind `nonzero`
+    downloads: int = 0  # be it a whole array, or the count behind `nonzero`
     synchronizations: int = 0  # waits that bring no data back
+
+    # These are counted too, but are no transfers, so a comparison leaves them out.
+    waits = 0  # the synchronizations, and each download that blocks
+    launches = 0  # of CUDA source and of NVIDIA's libraries, outside a CUDA graph
+    replays = 0  # launches of a CUDA graph
 
 
 _counters: ContextVar[tuple[Transfers, ...]] = ContextVar("counters", default=())
@@ -21,7 +26,7 @@ _counters: ContextVar[tuple[Transfers, ...]] = ContextVar("counters", default=()
 
 @contextlib.contextmanager
 def count_transfers() -> Iterator[Transfers]:
-    """Count the copies and waits that this thread causes inside the block."""
+    """Count the copies, waits and launches that this thread causes inside the block."""
     counter = Transfers()
     token = _counters.set((*_counters.get(), counter))
     try:
@@ -30,8 +35,16 @@ def count_transfers() -> Iterator[Transfers]:
         _counters.reset(token)
 
 
-def record(uploads: int = 0, downloads: int = 0, synchronizations: int = 0) -> None:
+def count(**amounts: int) -> None:
     for counter in _counters.get():
-        counter.uploads += uploads
-        counter.downloads += downloads
-        counter.synchronizations += synchronizations
+        for name, amount in amounts.items():
+            setattr(counter, name, getattr(counter, name) + amount)
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    token = _counters.set(())
+    try:
+        yield
+    finally:
+        _counters.reset(token)

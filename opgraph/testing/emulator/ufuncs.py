@@ -10,6 +10,7 @@ from opgraph import dtypes
 from opgraph.testing.emulator import api, differences
 from opgraph.testing.emulator.array import DeviceArray, cast, host_index, memory, operand, upload
 from opgraph.testing.emulator.behaviour import implementation
+from opgraph.testing.emulator.capture import capturable
 from opgraph.testing.emulator.entries import entry, to_device
 
 
@@ -24,6 +25,7 @@ class Ufunc:
     def __repr__(self) -> str:
         return f"<emulated ufunc {self.__name__!r}>"
 
+    @capturable
     def __call__(self, *args: Any, **options: Any) -> Any:
         for keyword in options.keys() - differences.UFUNC_KEYWORDS:
             raise TypeError(
@@ -47,6 +49,7 @@ class Ufunc:
     def outer(self, A: DeviceArray, B: DeviceArray, **options: Any) -> Any:
         return self(A[(..., *[None] * B.ndim)], B, **options)
 
+    @capturable
     def at(self, a: DeviceArray, indices: Any, b: Any = None) -> None:
         name = f"{self.__name__}.at"
         if self.__name__ not in differences.AT_DTYPES:
@@ -66,6 +69,7 @@ class Ufunc:
     def accumulate(self, array: DeviceArray, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
         return self._fold(differences.ACCUMULATE, array, axis, dtype, out)
 
+    @capturable
     def reduceat(self, array: DeviceArray, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
         if self.__name__ != "add":
             raise NotImplementedError(f"CuPy has reduceat for add, not for {self.__name__}")
