@@ -13,6 +13,9 @@ DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = str | type | np.dtype[Any]
 
 BOOL: DType = np.dtype("bool")
+INT4: DType = np.dtype(ml_dtypes.int4)
+UINT4: DType = np.dtype(ml_dtypes.uint4)
+INT8: DType = np.dtype("int8")
 UINT8: DType = np.dtype("uint8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
@@ -30,20 +33,23 @@ INTEGERS = SIGNED + UNSIGNED
 INDICES = (INT32, INT64)
 NUMBERS: tuple[DType, ...] = FLOATS + INTEGERS
 ALL = (*NUMBERS, BOOL)
+NIBBLES = (INT4, UINT4)  # for quantised weights: they are converted and moved, but have no arithmetic
+STORED = (*ALL, *NIBBLES)
 
-_BY_NAME = {dtype.name: dtype for dtype in ALL}
+_BY_NAME = {dtype.name: dtype for dtype in STORED}
 # What other libraries call the dtypes. These are only suggested, since "float" is 32 bits in some and 64 in others.
 _ALIASES = {"float": "float32", "single": "float32", "double": "float64", "half": "float16", "bf16": "bfloat16"}
 _ALIASES |= {"int": "int64", "long": "int64"}
 _ALIASES |= {f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)}
-_CANONICAL = {dtype: dtype for dtype in (*ALL, UNKNOWN)}
+_CANONICAL = {dtype: dtype for dtype in (*STORED, UNKNOWN)}
 _GROUPS = {"floats": FLOATS, "integers": INTEGERS, "signed integers": SIGNED}
 
 # The numbers of ONNX's TensorProto.DataType, which operator attributes such as Cast's `to` also accept.
 ONNX_CODES: dict[int, DType] = {
     code: _BY_NAME[name]
     for code, name in {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
-                       10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16"}.items()
+                       10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16", 21: "uint4",
+                       22: "int4"}.items()
 }  # fmt: skip
 
 
@@ -80,11 +86,16 @@ def accumulator(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 
 
+def as_byte(dtype: DType) -> DType:
+    """int8 for int4, and uint8 for uint4. Any other dtype stays as it is."""
+    return INT8 if dtype == INT4 else UINT8 if dtype == UINT4 else dtype
+
+
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The lowest and the highest value of a dtype; the infinities for floats."""
     if dtype in FLOATS:
         return -np.inf, np.inf
     if dtype == BOOL:
         return False, True
-    info = np.iinfo(dtype)
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return info.min, info.max

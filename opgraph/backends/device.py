@@ -70,6 +70,10 @@ class Device(ABC):
     def download(self, array: Array) -> HostArray:
         """The array's contents on the host, once the work that writes it is done."""
 
+    def held_as(self, dtype: DType) -> DType:
+        """The dtype of the arrays that hold a tensor's values here: its own, unless `xp` lacks that one."""
+        return dtype
+
     def open_stream(self, threads: int) -> Stream:
         return Stream(self.xp, threads)
 

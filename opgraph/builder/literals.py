@@ -48,7 +48,7 @@ def plain_array(value: Any) -> np.ndarray[Any, Any]:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise GraphError(f"cannot make a tensor of {value!r:.80}: {error}") from None
-    if array.dtype.newbyteorder("=") not in dtypes.ALL and array.dtype not in dtypes.ALL:
+    if array.dtype.newbyteorder("=") not in dtypes.ALL and array.dtype not in dtypes.STORED:
         raise GraphError(f"cannot make a tensor of {value!r:.80}: needs bools, 64-bit integers at most, or floats")
     return array
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opgraph import registry
 from opgraph.backends.choice import Settings
-from opgraph.backends.device import Array, find_device
+from opgraph.backends.device import Array, Device, find_device
 from opgraph.backends.gpu.feeds import home_of
 from opgraph.builder.draft import Draft
 from opgraph.builder.graph import graph_of
@@ -40,7 +40,7 @@ def _call_mixed(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> 
         return graph.apply(op, *inputs, outputs=outputs)
     homes = [home_of(x) for x in inputs]
     device = find_device(next(filter(None, homes), "cpu"))
-    arrays: list[Array | None] = [None if x is None or isinstance(x, LITERALS) else device.adopt(x) for x in inputs]
+    arrays: list[Array | None] = [None if x is None or isinstance(x, LITERALS) else _adopt(device, x) for x in inputs]
     given: list[DType | None] = [None if array is None else array.dtype for array in arrays]
     for index, x in enumerate(inputs):
         if isinstance(x, np.generic) and not any(dtype is not None for dtype in given):
@@ -52,6 +52,11 @@ def _call_mixed(op: Primitive, inputs: tuple[Any, ...], outputs: int | None) -> 
     # A GPU tensor goes in as it came, so that the run knows whose stream it must be ordered against.
     results = executable.call([x if home else y for x, y, home in zip(inputs, arrays, homes) if y is not None])
     return tuple(results) if len(results) > 1 or op.variadic_outputs else results[0]
+
+
+def _adopt(device: Device, x: Any) -> Array:
+    """An array of a dtype that the device lacks stays on the host for now, where it has that dtype."""
+    return x if isinstance(x, np.ndarray) and device.held_as(x.dtype) != x.dtype else device.adopt(x)
 
 
 def _compile(op: Primitive, arrays: Sequence[Array | None], outputs: int | None, device: str, key: Any) -> Executable:

@@ -41,6 +41,8 @@ class Executable:
         lowered = lower(trusting(program) if self._trusted else program, settings)
         self._schedule = make_schedule(lowered, settings, functools.partial(_Subgraph, settings))
         self._inference = Inference(self._schedule, self._trusted)
+        declared = enumerate(tensor.type.dtype for tensor in program.outputs.values())
+        self._widened = [(index, dtype) for index, dtype in declared if self._schedule.device.held_as(dtype) != dtype]
         self._idle: list[Runner] = []
         self._latest: Runner | Executable | None = None  # what did the latest run
 
@@ -67,6 +69,9 @@ class Executable:
         try:
             results = runner.stream.run(runner.run, feeds)  # `runner.run(feeds)`, in order with the device's other work
             self._latest = runner
+            for index, dtype in self._widened:  # the host has the dtypes that the device lacks
+                if isinstance(results[index], np.ndarray):
+                    results[index] = results[index].astype(dtype)
             return results
         except BrokenAssumption:
             pass  # these feeds need the version that does not trust the assumptions

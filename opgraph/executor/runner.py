@@ -15,6 +15,7 @@ from typing import Any
 
 from opgraph.backends.device import Array, find_device
 from opgraph.backends.kernel import PendingOutput, WrongResult
+from opgraph.dtypes import DType
 from opgraph.errors import FeedError
 from opgraph.executor.planner import Plan, Planner
 from opgraph.executor.recent import Recent
@@ -65,7 +66,12 @@ class Runner:
                 raise FeedError(f"input {buffer.tensor.name!r}: {error}") from error.__cause__
             key += array.dtype, array.shape
         sizes: Sizes | None = self._known.get(key)
-        return sizes or self._known.keep(key, self._inference.bind(dtypes=key[::2], shapes=key[1::2]))
+        return sizes or self._known.keep(key, self._inference.bind(self._meant(key[::2]), shapes=key[1::2]))
+
+    def _meant(self, dtypes: Sequence[DType]) -> list[DType]:
+        """The feeds' dtypes, with the declared one for each that stands in for it on the device."""
+        declared, held_as = (feed.tensor.type.dtype for feed in self._schedule.feeds), self._schedule.device.held_as
+        return [own if held_as(own) == dtype else dtype for own, dtype in zip(declared, dtypes)]
 
     def _infer(self, segment: Segment, sizes: Sizes) -> Shapes:
         """The segment's shapes. Where a rule needs a tensor's values to tell them, they are read first."""

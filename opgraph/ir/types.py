@@ -19,7 +19,7 @@ ShapeLike: TypeAlias = Sequence[Size | str | None] | None
 
 MAX_RANK = 64  # NumPy's limit
 
-_CANONICAL = frozenset(map(id, dtypes.ALL))
+_CANONICAL = frozenset(map(id, dtypes.STORED))
 _TYPE = re.compile(r"\s*(\w+)\s*\[(.*)\]\s*", re.DOTALL)
 _THOUSANDS = re.compile(r"\d\s*,\s*0\d")
 

@@ -17,7 +17,7 @@ from opgraph.onnx.exporter import Export, Fallback, OpsetLacks
 from opgraph.onnx.external import write_data_file
 from opgraph.onnx.files import MAX_BYTES, check_model_suffix, write_model
 from opgraph.onnx.naming import NEWEST_OPSET, OLDEST_OPSET
-from opgraph.onnx.tensors import HostArray
+from opgraph.onnx.tensors import HostArray, as_stored
 
 _PREFERRED = range(18, 29)  # onnxruntime 1.32 runs these; older ones would turn the axes of reductions into attributes
 _SMALL = 4096  # bytes of a tensor that stays in the model even with external data, since it may decide shapes
@@ -41,7 +41,7 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
     if opset is not None and (not isinstance(opset, int | np.integer) or not OLDEST_OPSET <= opset <= NEWEST_OPSET):
         raise ModelError(f"opset must be an int from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
     export = _at_default_opset(graph) if opset is None else Export(graph, int(opset), "inline")
-    target, weights = Path(path), export.weights
+    target, weights = Path(path), [(proto, as_stored(array)) for proto, array in export.weights]
 
     if export.model.ByteSize() + sum(array.nbytes + _FRAMING for _, array in weights) >= MAX_BYTES:
         _write_external(target, [(proto, array) for proto, array in weights if array.nbytes > _SMALL])

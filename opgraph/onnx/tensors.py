@@ -1,4 +1,4 @@
-"""Reads ONNX's tensors as arrays that cannot be written."""
+"""Reads ONNX's tensors as arrays that cannot be written, and gives an array's bytes as ONNX stores them."""
 
 from __future__ import annotations
 
@@ -63,6 +63,9 @@ class TensorReader:
         is_external = tensor.data_location == TensorProto.EXTERNAL and not (raw and self._model_path is None)
         if bool(raw) + bool(items) + is_external > 1:
             raise ValueError("its elements are stored in two places")
+        is_packed = dtype in dtypes.NIBBLES
+        if is_packed:
+            dtype, count = dtypes.UINT8, -(-count // 2)
         if raw:
             flat = np.frombuffer(raw, dtype)
         elif is_external:
@@ -72,7 +75,11 @@ class TensorReader:
             stored = _half_bits(items[:]) if dtype in dtypes.HALVES else np.array(items[:], dtype)
             flat = np.frombuffer(stored.tobytes(), dtype)
         if flat.size != count:
-            raise ValueError(f"its shape {shape} needs {count} elements, but it has {flat.size}")
+            raise ValueError(
+                f"its shape {shape} needs {count} {'bytes' if is_packed else 'elements'}, but it has {flat.size}"
+            )
+        if is_packed:
+            flat = _unpacked(flat, math.prod(shape)).view(dtype_of(tensor.data_type))
         if dtype == dtypes.BOOL and flat.view(np.uint8).max(initial=0) > 1:  # kernels take a bool for 0 or 1
             flat = flat.view(np.uint8) != 0
         return flat.reshape(shape)
@@ -103,6 +110,23 @@ class TensorReader:
         if (path := self._paths[location]) not in self._files:
             self._files[path] = DataFile(path, location, self._maps_files)
         return self._files[path].read(offset, needed).view(dtype)
+
+
+def as_stored(array: HostArray) -> HostArray:
+    """Return the array whose bytes a file holds. Elements of 4 bits go two to a byte, the first in the low half."""
+    if array.dtype not in dtypes.NIBBLES:
+        return array
+    codes = array.reshape(-1).view(np.uint8) & 15
+    packed: HostArray = codes[::2].copy()
+    packed[: codes.size // 2] |= codes[1::2] << 4
+    return packed
+
+
+def _unpacked(packed: HostArray, count: int) -> HostArray:
+    codes = np.empty(count, np.uint8)
+    codes[::2], codes[1::2] = packed & 15, packed[: count // 2] >> 4
+    codes.flags.writeable = False  # or the graph would copy it
+    return codes
 
 
 def _shape_of(tensor: TensorProto | SparseTensorProto) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from opgraph import dims
 from opgraph.builder import Graph, Value
-from opgraph.dtypes import ALL, FLOATS, NUMBERS, SIGNED, DType
+from opgraph.dtypes import FLOATS, NUMBERS, SIGNED, STORED, DType
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.ir import Element, Ratio
 from opgraph.ops.building_blocks.basics import apply, at_full_precision, attains, cast_like, where, zero_gradient
@@ -167,7 +167,7 @@ class Cast(Unary):
     saturate: Flag = True  # this and round_mode concern only ONNX's 8-bit floats
     round_mode: Literal["up", "down", "nearest"] = "up"
 
-    dtypes = {"x": ALL}
+    dtypes = {"x": STORED}
 
     def infer_type(self, ctx: Context, x: Operand) -> DType:
         to: DType = self.to

@@ -57,7 +57,7 @@ class BitCast(Unary):
 
     def infer_type(self, ctx: Context, x: Operand) -> DType:
         to: DType = self.to
-        ctx.require(to.itemsize == x.dtype.itemsize, f"{to} and {x.dtype} must have the same width")
+        ctx.require(to in ALL and to.itemsize == x.dtype.itemsize, f"{to} and {x.dtype} must have the same width")
         return to
 
     def grad(self, g: Graph, dy: Value, y: Value, x: Value) -> Any:

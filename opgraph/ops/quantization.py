@@ -7,7 +7,7 @@ from typing import Any, Literal
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dims import Size
-from opgraph.dtypes import FLOAT32, FLOATS, INT32, SIGNED, UINT8, UNSIGNED, DType, describe
+from opgraph.dtypes import FLOAT32, FLOATS, INT32, NIBBLES, SIGNED, UINT8, UNSIGNED, DType, describe
 from opgraph.infer import Context, DTypeAttribute, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import replace_axis, require_broadcasts_to, require_scalar, require_shape
 from opgraph.ir import Shape
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 _BYTES = (SIGNED[0], UNSIGNED[0])
-_CODES = (*SIGNED[:2], *UNSIGNED[:2])
+_CODES = (*NIBBLES, *SIGNED[:2], *UNSIGNED[:2])
 _Y_ZERO_POINT = 7  # its place among the inputs of QLinearMatMul and QLinearConv
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dims import Size
-from opgraph.dtypes import BOOL, FLOAT32, FLOATS, INT64, accumulator
+from opgraph.dtypes import ALL, BOOL, FLOAT32, FLOATS, INT64, accumulator
 from opgraph.errors import UnsupportedError
 from opgraph.infer import Context, Flag, Operand, Primitive, arithmetic, register_op
 from opgraph.infer.rules import (
@@ -63,7 +63,7 @@ class Resizing(Primitive):
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
 
-    dtypes: ClassVar[DTypeTable] = {"roi": FLOATS, "scales": (FLOAT32,), "sizes": (INT64,)}
+    dtypes: ClassVar[DTypeTable] = {"x": ALL, "roi": FLOATS, "scales": (FLOAT32,), "sizes": (INT64,)}
     host_inputs = ("roi", "scales", "sizes")
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from opgraph import dims
 from opgraph.builder import Graph, Value
 from opgraph.dims import Size
-from opgraph.dtypes import BOOL, FLOATS, INDICES, INT64, DType, accumulator
+from opgraph.dtypes import ALL, BOOL, FLOATS, INDICES, INT64, DType, accumulator
 from opgraph.errors import GradientError
 from opgraph.infer import Context, Flag, Operand, Primitive, register_op
 from opgraph.infer.rules import (
@@ -52,7 +52,7 @@ class GridSample(Primitive):
     mode: Literal["linear", "nearest", "cubic"] = "linear"
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros"
 
-    dtypes = {"grid": FLOATS}
+    dtypes = {"x": ALL, "grid": FLOATS}
 
     def infer_shape(self, ctx: Context, x: Operand, grid: Operand) -> Shape:
         ctx.require(x.dtype != BOOL or self.mode == "nearest", f"the mode {self.mode!r} cannot blend bool")

@@ -50,7 +50,7 @@ def reference_results(
         if any(dtype in dtypes.HALVES for dtype in given):
             return reference_results(reference, op, inputs, results, True, is_variant)
         raise ReferenceFailed("reference", f"the reference raised {type(error).__name__}: {error}") from error
-    if not 0 <= len(arrays) - len(results) <= op.optional_outputs or any(a.dtype not in dtypes.ALL for a in arrays):
+    if not 0 <= len(arrays) - len(results) <= op.optional_outputs or any(a.dtype not in dtypes.STORED for a in arrays):
         what = f"the reference returned {describe(arrays)}, but the rule says {describe(results)}"
         raise ReferenceFailed("reference", what)
     if is_variant and not wide and any(map(_is_for_other_dtypes, arrays, results)):

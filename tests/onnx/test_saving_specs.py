@@ -101,6 +101,8 @@ def test_onnxruntime_gives_our_values(spec, opset, tmp_path):
         feeds = feeds_for(case, g)
         if feeds is None or any(x.type.dtype == dtypes.BFLOAT16 for x in g.draft.tensors.values()):
             continue
+        if any(y.dtype in dtypes.NIBBLES for y in g.outputs.values()):
+            continue  # onnxruntime cannot hand those to Python
         if is_extreme(case) or (case.op, case.name) in ONNXRUNTIME_DEPARTS or case.op.startswith("RandomNormal"):
             continue  # onnxruntime aborts the process on a RandomNormal with no spread
         try:

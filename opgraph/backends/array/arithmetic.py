@@ -11,7 +11,7 @@ from opgraph import ops
 from opgraph.backends.array.common import array_kernel, in_float32, ufunc_kernels
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.backends.kernel import KernelMod, TensorInfo
-from opgraph.dtypes import FLOATS
+from opgraph.dtypes import FLOATS, INT64, NIBBLES, limits
 
 ufunc_kernels(Add="add", Sub="subtract", Mul="multiply", Neg="negative", Abs="absolute", Floor="floor", Ceil="ceil")
 
@@ -65,4 +65,7 @@ class Relu(KernelMod):
 
 @array_kernel("Cast")
 def cast(xp: ArrayModule, op: ops.Cast, x: Array, *, out: Array) -> None:
+    if op.to in NIBBLES:  # the low 4 bits, also where a byte holds them
+        lowest, _ = limits(op.to)
+        x = ((x.astype(INT64) - lowest) & 15) + lowest
     xp.copyto(out, x, casting="unsafe")

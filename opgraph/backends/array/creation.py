@@ -9,8 +9,8 @@ from opgraph.dtypes import FLOAT64, FLOATS, HALVES, INT64
 
 
 @array_kernel("ConstantOfShape")
-def constant_of_shape(xp: ArrayModule, op: ops.ConstantOfShape, shape: HostArray) -> Array:
-    return xp.broadcast_to(xp.full((), op.fill.item(), op.fill.dtype), tuple(shape.tolist()))
+def constant_of_shape(xp: ArrayModule, op: ops.ConstantOfShape, shape: HostArray, *, out: Array) -> Array:
+    return xp.broadcast_to(xp.full((), op.fill.item(), out.dtype), tuple(shape.tolist()))
 
 
 @array_kernel("Range")
@@ -20,8 +20,8 @@ def range_(xp: ArrayModule, op: ops.Range, start: HostArray, limit: HostArray, d
 
 
 @array_kernel("EyeLike")
-def eye_like(xp: ArrayModule, op: ops.EyeLike, x: Array) -> Array:
-    return (diagonal_numbers(xp, x) == op.k).astype(x.dtype if op.dtype is None else op.dtype)
+def eye_like(xp: ArrayModule, op: ops.EyeLike, x: Array, *, out: Array) -> Array:
+    return (diagonal_numbers(xp, x) == op.k).astype(out.dtype)
 
 
 def diagonal_numbers(xp: ArrayModule, x: Array) -> Array:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from opgraph import ops
 from opgraph.backends.array.common import array_kernel, widened
 from opgraph.backends.array.convolution import conv
 from opgraph.backends.array.linalg import product
-from opgraph.backends.device import Array, ArrayModule
-from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, accumulator, limits
+from opgraph.backends.device import Array, ArrayModule, Stream
+from opgraph.backends.kernel import KernelMod, TensorInfo
+from opgraph.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, accumulator, as_byte, limits
 from opgraph.ops.quantization import Scaling
 
 
@@ -32,17 +34,24 @@ def _centered(x: Array, zero_point: Array | None, dtype: DType = FLOAT64) -> Arr
 
 def _encoded(xp: ArrayModule, steps: Array, zero_point: Array | None, dtype: DType) -> Array:
     steps = xp.rint(steps) if zero_point is None else xp.rint(steps) + zero_point.astype(steps.dtype)
-    return xp.clip(steps, *limits(dtype)).astype(dtype)
+    return xp.clip(steps, *limits(dtype)).astype(as_byte(dtype))
 
 
 @array_kernel("QuantizeLinear")
-def quantize(
-    xp: ArrayModule, op: ops.QuantizeLinear, x: Array, scale: Array, zero_point: Array | None, *, out: Array
-) -> None:
-    precision = op.precision or scale.dtype
-    precision = precision if precision in FLOATS else FLOAT64
-    steps = x.astype(precision, copy=False) / _spread(xp, op, scale.astype(precision, copy=False), x)
-    out[...] = _encoded(xp, widened(steps), _spread(xp, op, zero_point, x), out.dtype)
+class Quantize(KernelMod):
+    op: ops.QuantizeLinear
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._dtype = outputs[0].dtype  # the array's own is wider on a device that lacks this one
+        precision = self.op.precision or inputs[1].dtype
+        self._precision = precision if precision in FLOATS else FLOAT64
+
+    def launch(
+        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
+    ) -> None:
+        xp, op, precision, (x, scale, zero_point) = stream.xp, self.op, self._precision, inputs
+        steps = x.astype(precision, copy=False) / _spread(xp, op, scale.astype(precision, copy=False), x)
+        outputs[0][...] = _encoded(xp, widened(steps), _spread(xp, op, zero_point, x), self._dtype)
 
 
 @array_kernel("DequantizeLinear")

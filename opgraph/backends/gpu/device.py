@@ -55,6 +55,9 @@ class GpuDevice(Device):
             finally:
                 caller.use()  # leaving `with` goes back to the enclosing `with`, and forgets a `stream.use()`
 
+    def held_as(self, dtype: DType) -> DType:
+        return dtypes.as_byte(dtype)
+
     def open_stream(self, threads: int) -> GpuStream:
         return GpuStream(self, threads)
 
@@ -79,6 +82,7 @@ class GpuDevice(Device):
 
     def _adopt_from_host(self, feed: object) -> Array:
         array = find_device("cpu").adopt(feed)
+        array = array.astype(self.held_as(array.dtype), copy=False)
         _check_dtype(array)
         # CuPy stages other memory before it returns, but reads pinned memory later, when the caller may be reusing it.
         return self._copy_in(array, wait=self.xp.cuda.pinned_memory.is_memory_pinned(array.ctypes.data))
@@ -90,15 +94,15 @@ class GpuDevice(Device):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         with self.on_card():
-            return self.xp.empty(shape, dtype)
+            return self.xp.empty(shape, self.held_as(dtype))
 
     def carve(self, arena: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        return arena[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+        return arena[offset : offset + math.prod(shape) * dtype.itemsize].view(self.held_as(dtype)).reshape(shape)
 
     def upload(self, array: HostArray) -> Array:
         """Copy an array to the card and wait, so that it is ready on any stream and the host may reuse its own."""
         with self.on_card():
-            return self._copy_in(np.asarray(array), wait=True)
+            return self._copy_in(np.asarray(array, self.held_as(array.dtype)), wait=True)
 
     def download(self, array: Array) -> HostArray:
         result: HostArray = self.xp.asnumpy(array)
