@@ -11,7 +11,7 @@ from opgraph import ops
 from opgraph.backends.broadcasting import collapsed_axes
 from opgraph.backends.choice import Settings
 from opgraph.backends.cpu.native import library
-from opgraph.backends.expressions import EXPRESSIONS, code_of
+from opgraph.backends.expressions import EXPRESSIONS, code_of, value_dtypes
 from opgraph.backends.gpu import cap_grid
 from opgraph.backends.gpu.kernels.fused import generate
 from opgraph.executor import Executable
@@ -208,4 +208,5 @@ def test_the_generated_cuda_compiles_without_spills():
     g.output(y=x)
     for graph in (g, *map(one_op, CASES[4:8]), one_op(CASES[-5]), one_op(CASES[-4]), broadcast_chain([("N",)] * 3)):
         [node] = fused(graph).nodes
-        assert [report.stack_bytes for report in generate(code_of(node.op)[0]).check()] == [0] * 4
+        kernel = generate(code_of(node.op)[0], value_dtypes(node.op, (x.type.dtype for x in node.inputs)))
+        assert [report.stack_bytes for report in kernel.check()] == [0] * 4

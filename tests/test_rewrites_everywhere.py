@@ -131,7 +131,7 @@ def test_a_rewrite_applies_in_every_dtype_and_is_no_less_exact(build, names, dev
     for dtype in FLOATS if n < 200 else [np.float32]:
         g = built(build, dtype, n)
         nodes = lower_and_check(g.draft.program(), Settings(device)).nodes
-        assert [node.op.op_name for node in nodes if node.op.op_name != "Cast"] == names
+        assert [node.op.op_name for node in nodes if not node.label.startswith("Cast")] == names
         slack = {2: 0, 4: 3e-7, 8: 1e-15}[g.dtype.itemsize]  # the roundings fall differently
         assert error(g, expected, device=device) <= 1.1 * error(g, expected, tuned=False) + slack, dtype
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import attrs
 
+from opgraph.dtypes import BOOL, FLOATS, DType
 from opgraph.ir import Node, Tensor
 from opgraph.ops.fused import Fused
 
@@ -57,17 +58,48 @@ EXPRESSIONS = {
     # The bounds are attributes, as in an epilogue.
     "clip": "minimum(maximum({0}, {low}), {high})",
 }
-_NAMES = {form.split()[0] for form in EXPRESSIONS} - {"clip"}
+_PREDICATES = {
+    "Equal": "{0} == {1}",
+    "Less": "{0} < {1}",
+    "LessOrEqual": "{0} <= {1}",
+    "Greater": "{0} > {1}",
+    "GreaterOrEqual": "{0} >= {1}",
+    "IsNaN": "{0} != {0}",
+    "And": "{0} & {1}",
+    "Or": "{0} | {1}",
+    "Xor": "{0} != {1}",
+    "Not": "{0} == 0",
+}
+# These take any dtype that their operator does. Each result is converted to its own dtype, which is all of a Cast.
+UNTYPED = {**_PREDICATES, "Cast": "{0}", "Where": "where({0}, {1}, {2})"}
+INTEGER_EXPRESSIONS = {
+    "Add integer": "wrapping({0}) + {1}",
+    "Sub integer": "wrapping({0}) - {1}",
+    "Mul integer": "wrapping({0}) * {1}",
+    "Neg integer": "0 - wrapping({0})",
+    "Max 2 integer": "maximum({0}, {1})",
+    "Min 2 integer": "minimum({0}, {1})",
+}
+# Beyond `EXPRESSIONS`, a device fuses only what its kernel lists in `forms`.
+ALL_EXPRESSIONS = {
+    **EXPRESSIONS,
+    **UNTYPED,
+    **INTEGER_EXPRESSIONS,
+    **{name: name.lower() + "({0})" for name in ("Sin", "Cos", "Log", "Floor", "Ceil")},
+}
+_NAMES = {form.split()[0] for form in ALL_EXPRESSIONS} - {"clip"}
 _ATTRIBUTE = re.compile(r"{([a-z]+)}")
 
 
 def form_of(node: Node, number: Callable[[Tensor | None], float | None]) -> str | None:
-    """The node's key in `EXPRESSIONS`, if it has one. `number` gives the value of a constant that has one element."""
+    """The node's key in `ALL_EXPRESSIONS`, if it has one. `number` gives the value of a constant of one element."""
     name: str = node.op.op_name
     if name not in _NAMES:
         return None
-    form = name if name in EXPRESSIONS else f"{name} {_variant(node, number)}"
-    return form if form in EXPRESSIONS else None
+    form = name if name in ALL_EXPRESSIONS else f"{name} {_variant(node, number)}"
+    if form not in UNTYPED and any(x and x.type.dtype not in FLOATS for x in node.inputs[:1]):
+        form += " integer"
+    return form if form in ALL_EXPRESSIONS else None
 
 
 def _variant(node: Node, number: Callable[[Tensor | None], float | None]) -> object:
@@ -102,9 +134,18 @@ def code_of(op: Fused) -> tuple[Code, list[float]]:
     constants: list[float] = []
     assignments = []
     for result, link in enumerate(op.links, op.arity):
-        names = _ATTRIBUTE.findall(EXPRESSIONS[link.form])
+        names = _ATTRIBUTE.findall(ALL_EXPRESSIONS[link.form])
         arguments = {name: f"c{len(constants) + index}" for index, name in enumerate(names)}
         constants += [float(getattr(link.op, name)) for name in names]
         operands = [f"v{number}" for number in link.operands]
-        assignments.append(f"v{result} = " + EXPRESSIONS[link.form].format(*operands, **arguments))
+        assignments.append(f"v{result} = " + ALL_EXPRESSIONS[link.form].format(*operands, **arguments))
     return Code(op.arity, len(constants), tuple(assignments)), constants
+
+
+def value_dtypes(op: Fused, inputs: Iterable[DType]) -> tuple[DType, ...]:
+    """The dtype of each of a chain's values, given those of its inputs."""
+    found = list(inputs)
+    for link in op.links:
+        like = found[link.operands[link.form == "Where"] or 0]
+        found.append(BOOL if link.form in _PREDICATES else getattr(link.op, "to", like))
+    return tuple(found)

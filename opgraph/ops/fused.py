@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import attrs
 
-from opgraph.dtypes import FLOATS
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.engine import infer_node
 from opgraph.ir import Tensor
@@ -29,7 +28,6 @@ class Fused(Primitive):
     arity: int
     links: tuple[Link, ...]
 
-    dtypes = {"first": FLOATS, "others": "first"}
     infers_tensors = True
 
     def infer_shape(self, ctx: Context, first: Operand, *others: Operand) -> Sequence[Tensor]:

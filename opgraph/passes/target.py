@@ -30,7 +30,11 @@ class Target:
 
     def is_tuned(self, op_name: str, dtype: DType) -> bool:
         """Whether an operator has a tuned kernel for this dtype."""
-        return False
+        return self.tuned_kernel(op_name, dtype) is not None
+
+    def tuned_kernel(self, op_name: str, dtype: DType) -> object:
+        """The class of the first such kernel, or None."""
+        return None
 
 
 class DeviceTarget(Target):
@@ -48,8 +52,8 @@ class DeviceTarget(Target):
     def can_run(self, op_name: str, *dtypes: DType | None) -> bool:
         return self._is_ours(op_name) and bool(self.kernels(op_name, dtypes))
 
-    def is_tuned(self, op_name: str, dtype: DType) -> bool:
-        return any(kernel.priority > 0 for kernel in self.kernels(op_name, (dtype,)))
+    def tuned_kernel(self, op_name: str, dtype: DType) -> object:
+        return next((kernel.factory for kernel in self.kernels(op_name, (dtype,)) if kernel.priority > 0), None)
 
     def kernels(self, op_name: str, dtypes: tuple[DType | None, ...]) -> list[KernelRecord]:
         """The device's kernels that take these dtypes, if the operator does."""

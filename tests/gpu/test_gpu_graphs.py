@@ -206,7 +206,7 @@ def test_the_demos_graph(gpu):
     graph, feeds = script("examples/demo.py")["build"](), {"image": RNG.random((1, 3, 37, 48), "float32")}
     exe = og.compile(graph, gpu.name)
     assert_like_the_cpu(exe.run(feeds), graph, feeds)
-    assert exe.explain().count(f"cuda on {gpu.name}") == 4
+    assert exe.explain().count(f"cuda on {gpu.name}") == 6
 
 
 @pytest.mark.slow

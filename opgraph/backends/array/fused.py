@@ -12,7 +12,9 @@ import numpy as np
 from opgraph.backends.array.common import array_kernel
 from opgraph.backends.choice import Candidates, Settings
 from opgraph.backends.device import Array, Stream
+from opgraph.backends.expressions import value_dtypes
 from opgraph.backends.kernel import KernelMod, TensorInfo
+from opgraph.dtypes import DType
 from opgraph.ir import Node, Tensor, TensorType
 from opgraph.ops.fused import Fused
 
@@ -23,11 +25,13 @@ class Chain(KernelMod):
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         built_in = {link.op.op_name: "array" for link in self.op.links}  # whatever has been registered since the fusion
-        plain, tensor = Settings(self.device.name, kernels=built_in), Tensor("", TensorType(outputs[0].dtype, None))
+        plain = Settings(self.device.name, kernels=built_in)
+        self._dtypes = value_dtypes(self.op, (x.dtype for x in inputs))
+        tensors = [Tensor("", TensorType(dtype, None)) for dtype in self._dtypes]
         self._candidates = []
-        for link in self.op.links:
-            operands = tuple(None if number is None else tensor for number in link.operands)
-            self._candidates.append(Candidates(Node(link.name, link.op, operands, (tensor,)), plain, self.compile))
+        for link, result in zip(self.op.links, tensors[len(inputs) :]):
+            operands = tuple(None if number is None else tensors[number] for number in link.operands)
+            self._candidates.append(Candidates(Node(link.name, link.op, operands, (result,)), plain, self.compile))
         self._last_reader = {number: link for link in self.op.links for number in link.operands}
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[TensorType]:
@@ -36,25 +40,25 @@ class Chain(KernelMod):
         # Where each value is among the inputs, the workspace, the output and a final None.
         places: dict[int | None, int] = {None: -1} | {number: number for number in range(len(inputs))}
         workspace: list[TensorType] = []
-        free: dict[tuple[int, ...], list[int]] = {}
+        free: dict[tuple[DType, tuple[int, ...]], list[int]] = {}
         self._links: list[tuple[KernelMod, Any, Callable[[Any], tuple[Array, ...]]]] = []
         for link, candidates in zip(self.op.links, self._candidates):
             operands = [None if number is None else values[number] for number in link.operands]
             shapes = {x.shape for x in operands if x}
             shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-            shape = shape[max(len(shape) - len(y.shape), 0) :]
+            kind = self._dtypes[len(values)], shape[max(len(shape) - len(y.shape), 0) :]
             if link is self.op.links[-1]:
                 place = -2
-            elif free.get(shape):
-                place = free[shape].pop()
+            elif free.get(kind):
+                place = free[kind].pop()
             else:
                 place = len(inputs) + len(workspace)
-                workspace.append(TensorType(y.dtype, shape))
+                workspace.append(TensorType(*kind))
             places[len(values)] = place
-            values.append(TensorInfo(y.dtype, shape))
+            values.append(TensorInfo(*kind))
             for number in set(link.operands):
                 if number is not None and number >= len(inputs) and self._last_reader[number] is link:
-                    free.setdefault(values[number].shape, []).append(places[number])
+                    free.setdefault((values[number].dtype, values[number].shape), []).append(places[number])
             kernel = candidates.resized(operands, values[-1:]).kernel
             ufunc = getattr(self.device.xp, kernel.ufunc) if hasattr(kernel, "ufunc") else None
             self._links.append((kernel, ufunc, operator.itemgetter(*[places[n] for n in link.operands], place)))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,14 +24,15 @@ BLOCK = 256
 MAX_TEAM = 512
 PACK_BYTES = 16
 FULL_CARD = 2**16  # threads: with 64 bytes in flight each, enough to keep an H100's memory busy
+MAX_AXES = 6  # as in common.cuh
 MAX_ELEMENTS = 2**31 - 1  # of an array in one launch, since the kernels' offsets are 32 bits wide
 
 BUILT_IN: list[CudaKernel] = []
 
 
-def cuda_kernel(*ops: str) -> Callable[[_Kernel], _Kernel]:
+def cuda_kernel(*ops: str, dtypes: Sequence[DType] | None = None) -> Callable[[_Kernel], _Kernel]:
     """Register the kernel named `cuda` of some operators."""
-    return register_kernel(ops, device="gpu", name="cuda", priority=TUNED)
+    return register_kernel(ops, device="gpu", dtypes=dtypes, name="cuda", priority=TUNED)
 
 
 def from_file(file: str, name: str, instances: Iterable[TemplateArguments] = ((),)) -> CudaKernel:
@@ -73,6 +74,14 @@ def struct(*fields: int) -> HostArray:
     return np.array(fields, np.uint32)
 
 
+def layout(axes: Sequence[Sequence[int]]) -> list[int]:
+    """Return the fields of common.cuh's Layout, for axes as `merged_axes` gives them."""
+    if len(axes) > MAX_AXES:
+        raise Decline(f"it would walk more than {MAX_AXES} separate axes")
+    fields = [field % 2**32 for size, *strides in axes for field in (*divisor(size), *strides)]
+    return [len(axes), *fields, *[0] * (len(fields) // len(axes) * (MAX_AXES - len(axes)))]
+
+
 def per_item(count: int) -> tuple[int, int]:
     """Return the grid and the block that give each item a thread."""
     return ceil_div(count, BLOCK), BLOCK
@@ -98,7 +107,7 @@ class SlabKernel(KernelMod):
     Offsets in a launch are 32 bits wide, so a larger tensor is launched in *slabs*: runs of whole rows.
     """
 
-    row_inputs: ClassVar[int] = 3  # any later input is the same for all rows
+    row_inputs: Container[int] = range(3)  # any other input is the same for all rows
 
     def set_rows(self, rows: int, row_size: int) -> None:
         """Set `slab`, the rows of one launch. `row_size` is the most elements that any array has for one row."""
@@ -124,8 +133,8 @@ class SlabKernel(KernelMod):
         launches: list[Launch] = []
         for start in range(0, self.rows, self.slab):
             rows = min(self.slab, self.rows - start)
-            read = [*self._slabs(inputs[: self.row_inputs], start), *inputs[self.row_inputs :]]
-            launches += self.launches(rows, read, workspace, self._slabs(outputs, start), stream.node)
+            read = [self._slab(x, start) if number in self.row_inputs else x for number, x in enumerate(inputs)]
+            launches += self.launches(rows, read, workspace, [self._slab(y, start) for y in outputs], stream.node)
 
         def launch_all() -> None:
             for launch in launches:
@@ -136,10 +145,8 @@ class SlabKernel(KernelMod):
     def launch(self, inputs: Arrays, workspace: Arrays, outputs: Arrays, stream: Stream) -> None:
         self.bind(inputs, workspace, outputs, stream)()
 
-    def _slabs(self, arrays: Arrays, start: int) -> Arrays:
-        if self.slab == self.rows:
-            return arrays
-        return [None if x is None else x.reshape(self.rows, -1)[start : start + self.slab] for x in arrays]
+    def _slab(self, x: Array, start: int) -> Array:
+        return x if x is None or self.slab == self.rows else x.reshape(self.rows, -1)[start : start + self.slab]
 
 
 def padded(arrays: Arrays, count: int) -> Arrays:

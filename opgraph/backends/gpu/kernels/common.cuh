@@ -12,6 +12,35 @@ struct Divisor {
     __device__ u32 remainder(u32 n) const { return n - quotient(n) * value; }
 };
 
+constexpr int max_axes = 6;  // as in base.py
+
+// The axes that a launch walks, innermost first, with each operand's stride along them. A negative stride wraps around.
+template <int Operands> struct Layout {
+    u32 rank;
+    struct {
+        Divisor size;
+        u32 strides[Operands];
+    } axes[max_axes];
+
+    struct Offsets {
+        u32 of[Operands];
+    };
+
+    // Where each operand has its element for this item.
+    __device__ Offsets locate(u32 item) const {
+        Offsets offsets = {};
+#pragma unroll
+        for (u32 axis = 0; axis < max_axes; ++axis) {
+            if (axis >= rank) break;
+            u32 rest = axes[axis].size.quotient(item), index = item - rest * axes[axis].size.value;
+#pragma unroll
+            for (int k = 0; k < Operands; ++k) offsets.of[k] += index * axes[axis].strides[k];
+            item = rest;
+        }
+        return offsets;
+    }
+};
+
 template <class Body> __device__ inline void for_each_item(u32 count, Body body) {
     for (u32 item = blockIdx.x * blockDim.x + threadIdx.x; item < count; item += gridDim.x * blockDim.x) body(item);
 }
@@ -25,7 +54,7 @@ template <class To, class From> __device__ inline To same_bits(const From& from)
 
 // A pack on its way to or from memory. As whole words, narrow elements do not take a register each.
 template <class T, int N>
-using Words = typename Choose<(sizeof(T) < 4 && N > 1), Pack<u32, (N * sizeof(T) + 3) / 4>, Pack<T, N>>::type;
+using Words = typename Choose<(sizeof(T) < 4 && N * sizeof(T) >= 4), Pack<u32, (N * sizeof(T) + 3) / 4>, Pack<T, N>>::type;
 
 template <int N, class T> __device__ inline Words<T, N> load_words(const T* at) {
     return *reinterpret_cast<const Words<T, N>*>(at);
@@ -46,6 +75,9 @@ template <class T, int N, class Element> __device__ inline Pack<T, N> make_pack(
     for (int k = 0; k < N; ++k) pack[k] = convert<T>(element(k));
     return pack;
 }
+
+__device__ inline f32 exponential(f32 x) { return expf(x); }
+__device__ inline f64 exponential(f64 x) { return exp(x); }
 
 // An index tensor is int64 if `wide`, else int32. A flag, not a template argument, which would double the instances.
 __device__ inline i64 load_index(const void* indices, bool wide, u32 at) {

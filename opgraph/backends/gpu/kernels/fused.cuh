@@ -2,56 +2,50 @@
 #pragma once
 #include "common.cuh"
 
-// The names that the table in expressions.py uses.
+// The names that the tables in expressions.py use. A half never gets here: it is widened first.
 namespace expression {
 
-constexpr float zero = 0, one = 1, finite_min = -3.40282347e38f;
+constexpr float zero = 0, one = 1;
+template <class T> constexpr T finite_min = -3.40282347e38f;
+template <> inline constexpr f64 finite_min<f64> = -1.7976931348623157e308;
 
-__device__ inline float where(bool condition, float a, float b) { return condition ? a : b; }
-__device__ inline float maximum(float a, float b) { return where(a > b || is_nan(a), a, b); }
-__device__ inline float minimum(float a, float b) { return where(a < b || is_nan(a), a, b); }
-__device__ inline float absolute(float x) { return fabsf(x); }
-__device__ inline float sqrt(float x) { return sqrtf(x); }
-__device__ inline float exp(float x) { return expf(x); }
-__device__ inline float erf(float x) { return erff(x); }
-__device__ inline float tanh(float x) { return tanhf(x); }
-__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-__device__ inline float pow_half(float x) { return x < finite_min ? -x : fabsf(sqrtf(x)); }  // as C's pow(x, 0.5)
-__device__ inline float nan_for_minus_inf(float x) { return where(x < finite_min, x * zero, x); }
+template <class A, class B> __device__ inline auto where(bool condition, A a, B b) { return condition ? a : b; }
+template <class A, class B> __device__ inline auto maximum(A a, B b) { return where(a > b || is_nan(a), a, b); }
+template <class A, class B> __device__ inline auto minimum(A a, B b) { return where(a < b || is_nan(a), a, b); }
+template <class T> __device__ inline T absolute(T x) { return fabs(x); }
+template <class T> __device__ inline T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+template <class T> __device__ inline T pow_half(T x) { return x < finite_min<T> ? -x : fabs(sqrt(x)); }  // as C's pow
+template <class T> __device__ inline T nan_for_minus_inf(T x) { return where(x < finite_min<T>, x * zero, x); }
 
 // x * gate, where a gate of 0 closes on -inf too.
-__device__ inline float gated(float x, float gate) { return maximum(x, finite_min) * gate; }
-__device__ inline float gelu(float x) { return gated(x, 0.5f * erfcf(-0.707106781f * x)); }
-__device__ inline float gelu_tanh(float x) { return gated(x, sigmoid(1.59576912f * x * (1 + 0.044715f * x * x))); }
+template <class T> __device__ inline T gated(T x, T gate) { return maximum(x, finite_min<T>) * gate; }
+template <class T> __device__ inline T gelu(T x) { return gated(x, erfc(T(-0.7071067811865476) * x) / 2); }
+template <class T> __device__ inline T gelu_tanh(T x) {
+    return gated(x, sigmoid(T(1.5957691216057308) * x * (1 + T(0.044715) * x * x)));
+}
+
+// An integer as the unsigned one in which its sums and products wrap around.
+template <class T> __device__ inline typename Choose<sizeof(T) == 8, u64, u32>::type wrapping(T x) { return x; }
+
+// A float as an integer, with the card's own result where C++ leaves that undefined: it saturates at 32 or 64 bits.
+template <class To, class From> __device__ inline To truncated(From x) {
+    using Unsigned = decltype(wrapping(To()));
+    using Word = typename Choose<is_signed_integer<To>, decltype(i32() + To()), Unsigned>::type;
+    if (is_nan(x)) return sizeof(From) == 8 || sizeof(To) == 8 ? To(Unsigned(1) << (8 * sizeof(Word) - 1)) : 0;
+    return To(x <= From(lowest<Word>()) ? lowest<Word>() : x >= From(highest<Word>()) ? highest<Word>() : Word(x));
+}
+
+// A link's result as its own dtype holds it, so that a chain rounds and overflows where its nodes would.
+template <class T, class From> __device__ inline Accumulator<T> held_as(From x) {
+    if constexpr (is_float<From> && !is_float<T> && !is_same<T, bool>) return truncated<T>(x);
+    else return widen(convert<T>(x));
+}
 
 }  // namespace expression
 
-constexpr int max_axes = 6;
-
-// The output's collapsed axes, innermost first, with each input's stride along them.
-template <int Inputs> struct Layout {
-    u32 rank;
-    struct {
-        Divisor size;
-        u32 strides[Inputs];
-    } axes[max_axes];
-
-    // Adds to `offsets` where each input has its element for the output's element `at`.
-    __device__ void locate(u32 at, u32 (&offsets)[Inputs]) const {
-#pragma unroll
-        for (u32 axis = 0; axis < max_axes; ++axis) {
-            if (axis >= rank) break;
-            u32 rest = axes[axis].size.quotient(at), index = at - rest * axes[axis].size.value;
-#pragma unroll
-            for (int k = 0; k < Inputs; ++k) offsets[k] += index * axes[axis].strides[k];
-            at = rest;
-        }
-    }
-};
-
 // N neighbours, or one element N times.
-template <int N> __device__ inline Pack<float, N> fetch(const float* at, u32 stride) {
+template <int N, class T> __device__ inline Pack<T, N> fetch(const T* at, u32 stride) {
     if (stride) return load<N>(at);
-    float value = *at;
-    return make_pack<float, N>([=](int) { return value; });
+    T value = *at;
+    return make_pack<T, N>([=](int) { return value; });
 }

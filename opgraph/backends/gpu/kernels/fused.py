@@ -3,78 +3,98 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 
 from opgraph.backends.broadcasting import collapsed_axes
-from opgraph.backends.expressions import Code, code_of
+from opgraph.backends.expressions import ALL_EXPRESSIONS, Code, code_of, value_dtypes
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.kernels.base import Arrays, Launch, SlabKernel
+from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, cuda_kernel
 from opgraph.backends.gpu.launcher import CudaKernel, Instance
-from opgraph.backends.kernel import SMALL_TENSOR, Decline, TensorInfo
-from opgraph.backends.registration import TUNED, register_kernel
-from opgraph.dtypes import FLOAT32
+from opgraph.backends.kernel import SMALL_TENSOR, Decline
+from opgraph.dtypes import FLOAT64, DType
 from opgraph.ops.fused import Fused
-
-_MAX_AXES = 6  # as in fused.cuh
 
 _SOURCE = """
 #include "../kernels/fused.cuh"
 
 namespace expression {{
-__device__ inline float apply({parameters}) {{
+template <{classes}> __device__ inline auto apply({parameters}) {{
     {assignments}
     return {result};
 }}
 }}
 
-template <int N> __global__ void chain(float* out, u32 packs, Layout<{inputs}> layout, {arguments}) {{
+template <int N, {classes}>
+__global__ void chain({type}* out, u32 packs, Layout<{inputs}> layout, {arguments}) {{
     for_each_item(packs, [&](u32 pack) {{
-        u32 offsets[{inputs}] = {{}};
-        layout.locate(pack * N, offsets);
+        const auto at = layout.locate(pack * N);
         {fetches}
-        store(out + pack * N, make_pack<float, N>([&](int i) {{ return expression::apply({operands}); }}));
+        store(out + pack * N, make_pack<{type}, N>([&](int i) {{ return expression::apply<{types}>({operands}); }}));
     }});
 }}
 """
 
 
-@register_kernel("_Fused", device="gpu", dtypes=[FLOAT32], priority=TUNED, name="cuda")
+@cuda_kernel("_Fused")
 class Chain(SlabKernel):
+    """A thread reads all of its elements before it writes any, so the output may be one of the inputs."""
+
     op: Fused
 
-    def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        [y] = outputs
-        if y.size < SMALL_TENSOR and not self.forced:
-            raise Decline("the tensors are too small to be worth compiling for")
-        axes = collapsed_axes(y.shape, [x.shape for x in inputs])
-        if len(axes) > _MAX_AXES:
-            raise Decline(f"the inputs broadcast along more than {_MAX_AXES} separate axes")
-        self.set_rows(1, y.size)
-        self.packing = base.packing(FLOAT32, axes[0][0])
-        fields = [field for size, *strides in axes for field in (*base.divisor(size), *strides)]
-        self.layout = base.struct(len(axes), *fields, *[0] * (len(fields) // len(axes) * (_MAX_AXES - len(axes))))
+    # What it offers to the pass that makes the chains.
+    forms = frozenset(ALL_EXPRESSIONS)
+    smallest = 0
 
-    def instances(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Iterable[Instance]:
-        return [generate(code_of(self.op)[0])[packing] for packing in (1, base.pack_size(FLOAT32))]
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
+        [y] = outputs
+        if len(self.op.links) == 1 and y.size < SMALL_TENSOR and not (self.forced or self.among_many):
+            raise Decline("one node on small tensors is not worth compiling for")
+        *inner, outer = axes = collapsed_axes(y.shape, [x.shape for x in inputs])
+        self.row_size = math.prod(size for size, *_ in inner)
+        self.set_rows(outer[0], self.row_size)
+        self.row_inputs = [number for number, stride in enumerate(outer[1:]) if stride]
+        self.layout = base.struct(*base.layout([*inner, [self.slab, *outer[1:]]]))
+        self.packing = base.packing(_widest(x.dtype for x in (*inputs, y)), axes[0][0])
+        self.kernel = self._instance(inputs, self.packing)
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        widest = _widest(x.dtype for x in (*inputs, *outputs))
+        return [self._instance(inputs, packing) for packing in (1, base.pack_size(widest))]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
-        packs = outputs[0].size // self.packing
-        code, constants = code_of(self.op)
-        kernel = generate(code)[self.packing]
-        yield kernel.bind(*base.per_item(packs), *outputs, packs, self.layout, *inputs, *constants)
+        packs = rows * self.row_size // self.packing
+        yield self.kernel.bind(*base.per_item(packs), *outputs, packs, self.layout, *inputs, *code_of(self.op)[1])
+
+    def _instance(self, inputs: Infos, packing: int) -> Instance:
+        dtypes = value_dtypes(self.op, (x.dtype for x in inputs))
+        return generate(code_of(self.op)[0], dtypes)[packing, *dtypes]
+
+
+def _widest(dtypes: Iterable[DType]) -> DType:
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 @functools.lru_cache(maxsize=256)
-def generate(code: Code) -> CudaKernel:
-    inputs, constants = range(code.inputs), [f"c{number}" for number in range(code.constants)]
-    floats = [f"float {name}" for name in constants]
+def generate(code: Code, dtypes: tuple[DType, ...]) -> CudaKernel:
+    """Return the kernel of a chain whose values have these dtypes."""
+    types, inputs = [f"T{number}" for number in range(len(dtypes))], range(code.inputs)
+    constants = [f"c{number}" for number in range(code.constants)]
+    floats = [f"{'f64' if FLOAT64 in dtypes else 'f32'} {name}" for name in constants]
+    links = zip(types[code.inputs :], (assignment.split(" = ") for assignment in code.assignments))
     source = _SOURCE.format(
-        parameters=", ".join([*[f"float v{k}" for k in inputs], *floats]),
-        assignments=" ".join(f"float {assignment};" for assignment in code.assignments),
+        parameters=", ".join([*[f"Accumulator<{types[k]}> v{k}" for k in inputs], *floats]),
+        assignments=" ".join(f"auto {name} = held_as<{type}>({value});" for type, (name, value) in links),
         result=code.result,
+        classes=", ".join(f"class {type}" for type in types),
+        types=", ".join(types),
+        type=types[-1],
         inputs=code.inputs,
-        arguments=", ".join([*[f"const float* p{k}" for k in inputs], *floats]),
-        fetches=" ".join(f"auto x{k} = fetch<N>(p{k} + offsets[{k}], layout.axes[0].strides[{k}]);" for k in inputs),
-        operands=", ".join([*[f"x{k}[i]" for k in inputs], *constants]),
+        arguments=", ".join([*[f"const {types[k]}* p{k}" for k in inputs], *floats]),
+        fetches=" ".join(f"auto x{k} = fetch<N>(p{k} + at.of[{k}], layout.axes[0].strides[{k}]);" for k in inputs),
+        operands=", ".join([*[f"widen(x{k}[i])" for k in inputs], *constants]),
     )
-    return CudaKernel(source, "chain", (1, base.pack_size(FLOAT32)), grid_stride=True)
+    widest = _widest((*dtypes[: code.inputs], dtypes[-1]))
+    return CudaKernel(
+        source, "chain", [(packing, *dtypes) for packing in (1, base.pack_size(widest))], grid_stride=True
+    )

@@ -48,7 +48,7 @@ class _Finished(plain.Product):
         self._epilogue = Fused(arity=1 + addends, links=tuple(links))
 
     def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        _part(self, Chain, self._epilogue).warm_up(outputs, outputs)
+        _part(self, Chain, self._epilogue).warm_up([*outputs] * self._epilogue.arity, outputs)
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         self._chain = _part(self, Chain, self._epilogue)

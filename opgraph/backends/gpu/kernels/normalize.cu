@@ -1,9 +1,6 @@
 // Softmax and the normalisations, a team to a row. A row leaves memory once; later passes find it in the cache.
 #include "team.cuh"
 
-__device__ inline f32 exponential(f32 x) { return expf(x); }
-__device__ inline f64 exponential(f64 x) { return exp(x); }
-
 // The sum of exp(x - peak) over some elements. `peak` ignores a NaN, and the sum keeps it.
 template <class Real> struct Exponentials {
     Real peak, sum;

@@ -40,7 +40,7 @@ class Softmax(SlabKernel):
 
 @cuda_kernel("LayerNormalization", "RMSNormalization")
 class Normalize(SlabKernel):
-    row_inputs = 1
+    row_inputs = (0,)
 
     def init(self, inputs: Infos, outputs: Infos) -> None:
         x, scale = inputs[:2]
