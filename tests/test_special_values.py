@@ -148,7 +148,7 @@ def direct_convolution(x, w, bias):
 
 
 @pytest.mark.parametrize(
-    ("inside", "special"), [*itertools.product("xw", [np.inf, -np.inf, np.nan]), ("x", 3e38), ("x", -3e38)]
+    ("inside", "special"), [*itertools.product("xw", [np.inf, -np.inf, np.nan, 3e38, -3e38]), ("w", 1e9)]
 )
 def test_winograd_is_finite_and_infinite_where_the_direct_sum_is(special, inside):
     rng = np.random.default_rng(0)
@@ -162,6 +162,6 @@ def test_winograd_is_finite_and_infinite_where_the_direct_sum_is(special, inside
     g.output(y=ops.Relu()(ops.Conv(pads=[1] * 4)(g.input("x", "float32[N, 32, 13, 11]"), w, bias)))
     one, three = (og.compile(g, threads=n) for n in (1, 3))
     y = one.run({"x": x})["y"]
-    assert "winograd" in one.explain()
+    assert ("winograd on cpu" in one.explain()) == (inside == "x" or np.isnan(special))
     np.testing.assert_allclose(y, np.maximum(direct_convolution(x, w, bias), 0), rtol=1e-5)
     np.testing.assert_array_equal(three.run({"x": x})["y"], y)

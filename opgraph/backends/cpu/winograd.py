@@ -20,6 +20,8 @@ _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np
 _IN_EVERY_OUTPUT = 5  # of the 16 products, the one that carries the bias
 _BLOCK_FLOATS = 64 * 1024  # of transformed patches, which stay in the second-level cache
 _FEWEST_PATCHES = 32  # with fewer, reading the larger weights costs more than is saved
+_MOST_UNEVEN = 1024  # the ratio of a filter's largest tap to its smallest, each summed over the channels
+_NEGLIGIBLE = 1e-20  # as the weights of a filter that training has switched off
 
 
 @register_kernel("_Conv", dtypes=[FLOAT32], priority=TUNED + 1, name="winograd")
@@ -32,6 +34,10 @@ class Winograd(Conv):
             raise Decline("it is for dense 3x3 windows at stride 1")
         if min(channels, filters) < 32 or channels % 16:
             raise Decline("it needs at least 32 filters and channels, the channels a multiple of 16")
+        # The method mixes a filter's taps, so a huge one would drown the rest even where it lies on padding.
+        taps = np.ones(channels, np.float32) @ np.abs(inputs[1].data).reshape(filters, channels, 9)
+        if (taps.max(axis=1) / _MOST_UNEVEN > taps.min(axis=1) + _NEGLIGIBLE).any():
+            raise Decline("the weights of one tap dwarf those of another")
 
     def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
         """Returns the transformed weights: a panel for each of the 16 positions, for each group of filters in turn."""
