@@ -177,3 +177,13 @@ def test_the_stack_does_not_grow_with_the_nodes_that_decline_late():
     g.output(y=y)
     assert og.compile(g).run({"x": np.ones(1, "float32")})["y"].tolist() == [-1]
     assert len(depths) == 9 and max(depths) - min(depths) <= 3
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_an_empty_intermediate_whose_sizes_no_array_can_have_is_refused_by_name(is_constant):
+    g = og.Graph()
+    x, empty = g.input("x", "float32[N]"), np.zeros(0, "float32")
+    huge = ops.Reshape(allowzero=1)(g.constant(empty) if is_constant else ops.Relu()(x), [0, 2**40, 2**40])
+    g.output(y=ops.ReduceSum(keepdims=0)(huge))
+    with pytest.raises(og.KernelError, match=r"cannot allocate .* \[0, 1099511627776, 1099511627776\]"):
+        og.compile(g).run({"x": empty})

@@ -86,8 +86,7 @@ class Planner:
             try:
                 live[buffer] = plan.arrays[number]()
             except (MemoryError, ValueError) as error:
-                shape = list(plan.infos[number].shape)
-                raise KernelError(f"cannot allocate {buffer.tensor.name!r}, whose shape is {shape}") from error
+                raise _cannot_allocate(buffer, plan.infos[number]) from error
         remaining = iter(plan.batches)  # it tells which one failed, at less cost for each call than counting
         for call in remaining:
             try:
@@ -111,7 +110,10 @@ class Planner:
 
         plan = Plan(segment, infos, old.arrays[:], kernels, old.calls[:], old.joins[:], old.starts, old.batches[:])
         for number in changed:
-            plan.arrays[number] = self._array(segment.buffers[number], infos[number])
+            try:
+                plan.arrays[number] = self._array(segment.buffers[number], infos[number])
+            except ValueError as error:  # an empty array takes no room, but its other sizes may still be too large
+                raise _cannot_allocate(segment.buffers[number], infos[number]) from error
         for number in affected:
             self._bind(plan, number)
 
@@ -207,6 +209,10 @@ class Planner:
             except Exception as another:
                 error = another
         raise plan.blame(number, error) from error
+
+
+def _cannot_allocate(buffer: Any, info: TensorInfo) -> KernelError:
+    return KernelError(f"cannot allocate {buffer.tensor.name!r}, whose shape is {list(info.shape)}")
 
 
 def _choose_kernels(

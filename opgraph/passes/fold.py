@@ -27,7 +27,7 @@ def fold_constants(graph: Rewriter) -> None:
         if not all(type.is_static for type in types):
             return None
         given = [data for data in arrays if data is not None]
-        if type(node.op) in VIEWS:
+        if type(node.op) in VIEWS and given[0].size:  # an empty one may have sizes that no array can
             results = [given[0].reshape(types[0].static_shape)]
         else:
             size = sum(math.prod(type.static_shape) * type.dtype.itemsize for type in types)
