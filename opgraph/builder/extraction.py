@@ -72,7 +72,7 @@ def _declare_inputs(copier: Copier, source: Draft, inputs: Mapping[str, Tensor])
     for size, symbol in renamed.items():
         low, high = source.knowledge.facts.bounds(size)
         if (bounds := (symbol >= low) & (symbol <= high)) is not True:  # type: ignore[operator]
-            draft.require(bounds, f"it stands for {size}", str(bounds))
+            draft.require(bounds, f"needed by the extraction: it stands for {size}", str(bounds))
     return renamed
 
 

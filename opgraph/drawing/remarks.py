@@ -35,8 +35,9 @@ def find_remarks(draft: Draft) -> list[Remark]:
     owners: dict[str | None, Node] = {name: node for name, node in named if counts[name] == 1}
 
     def of_condition(entry: Requirement, voice: Voice, verb: str) -> Remark:
-        who = "stated by the user" if entry.node is None else name_line(entry.node, "faint").text
-        condition, detail = str(entry.condition), f"{who}: {entry.why}" if entry.why else who
+        condition, detail = str(entry.condition), entry.reason
+        if entry.node is not None:
+            detail = name_line(entry.node, "faint").text + (f": {entry.why}" if entry.why else "")
         return Remark(voice, owners.get(entry.node), f"{verb} {condition}", condition, detail, entry.condition.symbols)
 
     remarks = [of_condition(entry, "required", "requires") for entry in draft.knowledge.requirements]

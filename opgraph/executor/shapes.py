@@ -18,6 +18,7 @@ from opgraph.executor.sizes import Dims, Sizes, verify_shapes, with_shape
 from opgraph.infer.engine import infer_node
 from opgraph.infer.folding import small_shape
 from opgraph.infer.knowledge import Knowledge
+from opgraph.infer.requirements import check_requirements
 from opgraph.ir import Node, Requirement, Tensor
 from opgraph.passes.schedule import Buffer, Schedule, Segment
 
@@ -62,6 +63,8 @@ class Inference:
             as_declared = False
         if not as_declared:  # the slow way, which takes unknown ranks and words the errors
             sizes.take_feeds(program.inputs, dtypes, shapes)
+            if not sizes.formulas_hold:  # some symbols have no value, so `check` will pass over their requirements
+                check_requirements(program, shapes)
         if not all(sizes.holds(assumption.condition) for assumption in self._trusted):
             raise BrokenAssumption
         sizes.check()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from opgraph import dims
 from opgraph.dims import Condition, Expr, Size, Truth
@@ -18,30 +18,56 @@ from opgraph.ir.elements import as_elements
 
 def replay(knowledge: Knowledge, program: Program, inputs: Sequence[Tensor]) -> Body:
     """The program's nodes, inferred again on other inputs than it declared."""
-    _restate_requirements(knowledge, program, inputs)
+    real = _real_sizes(program.inputs, inputs)
+    stated = [need for need in program.requirements if need.node is None and need.condition.symbols <= real.keys()]
+    _restate(knowledge, stated, real)
     now = dict(zip(program.inputs, inputs))
     nodes = []
     for node in program.nodes:
         operands = [tensor and now.get(tensor, tensor) for tensor in node.inputs]
         nodes.append(infer_node(knowledge, node.op, operands, node.name, len(node.outputs), node.origin))
         now.update(zip(node.outputs, nodes[-1].outputs))
+        if node.unknowns:
+            real = _real_sizes(node.outputs, nodes[-1].outputs) | real
+    if late := [need for need in program.requirements if not need.condition.symbols.isdisjoint(program.unknowns)]:
+        # No rule gives what an importer required. Like all that nodes need, it goes only for the declared types.
+        is_as_declared = not program.assumptions and _are_instances(knowledge, program.inputs, inputs, real)
+        late = [need for need in late if need.condition.symbols <= real.keys()]
+        _restate(knowledge, [need for need in late if need.node is None or is_as_declared], real)
     return Body(tuple(nodes), tuple(now.get(tensor, tensor) for tensor in program.outputs.values()))
 
 
-def _restate_requirements(knowledge: Knowledge, program: Program, inputs: Sequence[Tensor]) -> None:
-    """What the user required of the declared sizes goes for the real ones."""
-    real = {
-        declared.atom.key: size
-        for formal, given in zip(program.inputs, inputs)
-        if len(formal.type.shape or ()) == len(given.type.shape or ())
-        for declared, size in zip(formal.type.shape or (), given.type.shape or ())
-        if isinstance(declared, Expr) and declared.atom and declared.atom.kind == "symbol"
+def _real_sizes(declared: Sequence[Tensor], given: Sequence[Tensor]) -> dict[str, Size]:
+    """What stands in the given tensors where the declared ones have a symbol alone."""
+    return {
+        formal.atom.key: size
+        for x, y in zip(declared, given)
+        if len(x.type.shape or ()) == len(y.type.shape or ())
+        for formal, size in zip(x.type.shape or (), y.type.shape or ())
+        if isinstance(formal, Expr) and formal.atom and formal.atom.kind == "symbol"
     }
-    for stated in program.requirements:
-        if stated.node is None and stated.condition.symbols <= real.keys():
-            restated = map_sizes(stated.condition, lambda size: substitute(size, real))
-            if not knowledge.require(restated, stated.why, None):
-                raise InferenceError(f"its graph requires {stated}, which cannot hold")
+
+
+def _are_instances(
+    knowledge: Knowledge, declared: Sequence[Tensor], given: Sequence[Tensor], real: Mapping[str, Size]
+) -> bool:
+    """Whether the given tensors are proved to be of the declared types."""
+    shapes = [(x.type.shape, y.type.shape) for x, y in zip(declared, given) if x.type.shape is not None]
+    return all(
+        sizes is not None
+        and len(formals) == len(sizes)
+        and dims.symbols_of(*formals) <= real.keys()
+        and all(knowledge.facts.proves(substitute(formal, real) == size) for formal, size in zip(formals, sizes))
+        for formals, sizes in shapes
+    )
+
+
+def _restate(knowledge: Knowledge, requirements: Iterable[Requirement], real: Mapping[str, Size]) -> None:
+    """What was required of the declared sizes goes for the real ones."""
+    for need in requirements:
+        restated = map_sizes(need.condition, lambda size: substitute(size, real))
+        if not knowledge.require(restated, need.why, need.node):
+            raise InferenceError(f"its graph requires {need}, which cannot hold")
 
 
 class Scope:

@@ -68,11 +68,18 @@ class Requirement:
 
     condition: Condition
     why: str
-    node: str | None  # None when the user stated it
+    node: str | None  # None when it was stated: by the user, or by whoever `why` names, as "needed by ...: "
+
+    @property
+    def reason(self) -> str:
+        """Who needs it, and why."""
+        if self.node is None and self.why.startswith("needed by "):
+            return self.why
+        who = "stated by the user" if self.node is None else f"needed by node {self.node!r}"
+        return f"{who}: {self.why}" if self.why else who
 
     def __repr__(self) -> str:
-        who = "stated by the user" if self.node is None else f"needed by node {self.node!r}"
-        return f"{self.condition}, {who}" + (f": {self.why}" if self.why else "")
+        return f"{self.condition}, {self.reason}"
 
 
 @attrs.frozen(eq=False)

@@ -37,7 +37,7 @@ def require(condition: Truth, why: str) -> None:
     if condition is False:
         raise InferenceError(why)
     if not known(condition):
-        building.get().require(condition, why)
+        building.get().require(condition, f"needed by NumPy: {why}")
 
 
 def as_value(x: Any, dtype: Any = None) -> Value:

@@ -80,7 +80,7 @@ class _Attempt:
             answer = self.binding.size(question)
             self._guards.append(question == answer)
             self.asked_for |= question.symbols
-        self._g.require(self._guards[-1], "the traced function branched on it")
+        self._g.require(self._guards[-1], "needed by the trace: the function branched on it")
         return answer
 
 

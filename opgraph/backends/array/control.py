@@ -17,6 +17,7 @@ from opgraph.builder.draft import Draft
 from opgraph.dims import Binding
 from opgraph.dtypes import INT64, DType
 from opgraph.errors import InferenceError, KernelError, NoKernelError
+from opgraph.infer.requirements import check_requirements
 from opgraph.infer.subgraphs import replay
 from opgraph.ir import Program, Tensor
 from opgraph.ir.types import ShapeLike, format_shape
@@ -34,10 +35,11 @@ class _Subgraph:
         self._fed = [index for index, constant in enumerate(constants) if constant is None]
         self._compiled: dict[tuple[ShapeLike, ...], Runnable] = {}
         self._rests_on_shapes = graph.draft.shapes_were_read
+        self._checked: tuple[ShapeLike, ...] | None = None  # the latest shapes to have met the requirements
 
     def __call__(self, *arrays: Array) -> list[Array]:
         feeds = [arrays[index] for index in self._fed]
-        shapes = tuple([feed.shape for feed in feeds])
+        real = shapes = tuple([feed.shape for feed in feeds])
         if shapes not in self._compiled:
             if self._rests_on_shapes:
                 _check_declared_shapes(self._program.inputs, arrays)
@@ -45,6 +47,9 @@ class _Subgraph:
                 shapes = tuple([(None,) * feed.ndim for feed in feeds])
         if shapes not in self._compiled:
             self._compiled[shapes] = self._compile(self._for(zip([feed.dtype for feed in feeds], shapes)))
+        if self._program.requirements and real != self._checked:  # a compile finds only those that rules give
+            check_requirements(self._program, [None if x is None else x.shape for x in arrays])
+            self._checked = real
         return self._compiled[shapes](feeds)
 
     def warm_up(self, inputs: Sequence[TensorInfo]) -> None:
