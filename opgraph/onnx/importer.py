@@ -23,6 +23,7 @@ from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.ir.types import MAX_RANK
 from opgraph.onnx.attributes import attribute_value, constant_value
 from opgraph.onnx.call import Call, Operators
+from opgraph.onnx.carrying import Passage
 from opgraph.onnx.functions import ModelFunctions, changed_by_oldest_opset, read_opsets, schema_of, standard_body
 from opgraph.onnx.inputs import declared_dtype
 from opgraph.onnx.limits import MAX_PREFIX
@@ -212,7 +213,11 @@ class Scope:
         if graphs:
             call.inputs += [None] * (len(step.inputs) - len(inputs))
             if not self._restore_bodies(call, graphs, step.captures):
-                self._add_bodies(call, graphs, step.captures)
+                outer = {name: self.values[name] for name in step.captures if name in self.values}
+                passage = Passage(self.shared.sequences, call, outer, self.source.node, step.outputs)
+                self._add_bodies(call, graphs, outer, passage)
+                if (with_lists := passage.finish()) is not None:
+                    return with_lists
         for adapter in adapters:
             try:
                 results = adapter(call)
@@ -300,15 +305,16 @@ class Scope:
             self._declared = {v.name: v.type.tensor_type.elem_type for v in (*self.source.value_info, *outputs)}
         return dtypes.ONNX_CODES.get(self._declared.get(name, 0), dtypes.UNKNOWN)
 
-    def _add_bodies(self, call: Call, graphs: Mapping[str, GraphProto], captures: Sequence[str]) -> None:
+    def _add_bodies(
+        self, call: Call, graphs: Mapping[str, GraphProto], outer: Mapping[str, Tensor], passage: Passage
+    ) -> None:
         """Make each graph attribute a Graph, whose last inputs are the outer values that the node passes on."""
-        outer = {name: self.values[name] for name in captures if name in self.values}
         # What a node computes is no constant of the body's: a run that breaks an assumption may change it.
         constants = self.shared.constants
         for is_vague in (True,) if self.is_vague else (False, True):
             captured = {name: tensor for name, tensor in outer.items() if is_vague or tensor not in constants}
             try:
-                bodies = {key: self._body(g, call, outer, captured, is_vague) for key, g in graphs.items()}
+                bodies = {key: self._body(g, call, outer, captured, is_vague, passage) for key, g in graphs.items()}
                 break
             except InferenceError:  # it may be a branch that never runs for these types; the operator's rule decides
                 if is_vague:
@@ -317,7 +323,13 @@ class Scope:
         call.inputs += captured.values()
 
     def _body(
-        self, graph: GraphProto, call: Call, outer: Mapping[str, Tensor], captured: Container[str], is_vague: bool
+        self,
+        graph: GraphProto,
+        call: Call,
+        outer: Mapping[str, Tensor],
+        captured: Container[str],
+        is_vague: bool,
+        passage: Passage,
     ) -> Graph:
         check_body_names(graph, self.values)
         body, own = Graph(), own_names(graph)
@@ -328,12 +340,15 @@ class Scope:
         scope.is_vague, scope.absent = is_vague, [name for name in self.absent if name not in own]
         for value, type in zip(graph.input, _formal_types(graph, call)):
             scope.values[value.name] = draft.add_input(value.name, type.dtype, type.shape)
+        inner = {}
         for name, tensor in outer.items():
             local = draft.unused_name(name) if name in own else name  # only another branch reads the outer one
             if name in captured:
                 scope.values[local] = draft.add_input(local, tensor.type.dtype, None if is_vague else tensor.type.shape)
             elif tensor.data is not None:
                 scope.values[local] = scope._constant(tensor.data, local)
+            inner[tensor] = scope.values[local]
+        passage.enter(draft, inner)
         scope.add_contents(graph)
         return body
 
@@ -421,6 +436,8 @@ def _formal_types(graph: GraphProto, call: Call) -> list[TensorType]:
 
 def _advice(step: Step, version: int) -> str:
     if schema_of(step.domain, step.op_type, version) and ("Sequence" in step.op_type or "Optional" in step.op_type):
-        return "sequences and optionals are not supported, but for constant positions in a split or a list"
+        return (
+            "sequences and optionals are not supported, but for splits, and lists that are appended to outside any If"
+        )
     name = registered_name(step.domain, step.op_type)
     return f"no such operator is registered; define it with @og.register_op({name!r}) and a kernel, then load again"

@@ -120,7 +120,9 @@ def test_sparse_tensors_share_one_limit():
 
 
 def test_a_join_of_too_many_parts_is_refused_by_name():
-    g, _ = load_counting("(float[9000] x) => (float[] y) { s = SplitToSequence(x) y = ConcatFromSequence<axis=0>(s) }")
+    g, _ = load_counting(
+        "(float[9000, 1] x) => (float[] y) { s = SplitToSequence(x) y = ConcatFromSequence<axis=1>(s) }"
+    )
     with pytest.raises(og.UnsupportedError):
         og.compile(g)
     assert "limit of 8,192" in g.draft.nodes[-1].op.why
