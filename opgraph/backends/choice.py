@@ -32,6 +32,7 @@ class Settings:
     kernels: Mapping[str, str] = attrs.Factory(dict)
     table: registry.Table = attrs.field(factory=dict, repr=False)
     among_many: bool = False  # see KernelMod
+    replay: bool = True
 
     def lookup(self, op_name: str) -> registry.OpRecord:
         return self.table.get(op_name) or registry.lookup(op_name)

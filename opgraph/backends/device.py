@@ -14,6 +14,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 
 from opgraph import registry
+from opgraph.backends.recording import Recorder
 from opgraph.dtypes import DType
 from opgraph.errors import DeviceError, KernelError, RegistryError, suggest
 
@@ -54,6 +55,14 @@ class Stream:
         """
         return work(feeds)
 
+    def recorder(self) -> Recorder:
+        """A new recorder. Only a device that records has one."""
+        raise NotImplementedError
+
+    def address(self, array: Array) -> int:
+        """Where an array starts, which is what a recording knows of it."""
+        raise NotImplementedError
+
 
 class Device(ABC):
     """A place where arrays live and kernels run."""
@@ -61,6 +70,7 @@ class Device(ABC):
     name: str  # what `compile` calls it
     kind: str  # what kernels register for: "cpu", "gpu", or the name of a package's own device
     xp: ArrayModule
+    __opgraph_records__ = False  # whether its streams have a `recorder`
 
     @abstractmethod
     def upload(self, array: HostArray) -> Array:

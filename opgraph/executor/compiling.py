@@ -26,6 +26,7 @@ def compile(
     threads: int | None = None,
     tuned: bool = True,
     fallback: bool = False,
+    replay: bool = True,
     kernels: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Executable:
@@ -34,7 +35,7 @@ def compile(
     `threads` defaults to the cores that the process may use. `tuned=False` runs the graph as written, on plain
     array kernels. `fallback` lets a GPU graph use CPU kernels. `kernels` maps an operator's name to the kernel
     that must run it. `outputs` names the values to return, intermediate ones too, in place of the graph's outputs;
-    an input that they do not depend on need not be fed.
+    an input that they do not depend on need not be fed. `replay=False` keeps a GPU from using CUDA graphs.
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"compile takes an og.Graph, not {graph!r:.80}")
@@ -46,13 +47,13 @@ def compile(
         raise GraphError("the graph has no outputs; name some with g.output(y=value)")
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise GraphError(f"threads must be an int of at least 1, not {threads!r}")
-    for name, flag in (("tuned", tuned), ("fallback", fallback)):
+    for name, flag in (("tuned", tuned), ("fallback", fallback), ("replay", replay)):
         if flag not in (True, False):
             raise GraphError(f"{name} must be True or False, not {flag!r}")
     if not isinstance(kernels, Mapping | None):
         raise GraphError(f"kernels maps operators to kernels, as in {{'MaxPool': 'array'}}; got {kernels!r}")
     settings = Settings(
-        device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}), registry.snapshot()
+        device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}), registry.snapshot(), replay=replay
     )
     _check_forced(settings)
     return Executable(program, settings)

@@ -15,7 +15,9 @@ from opgraph.backends.device import Array, find_device
 from opgraph.errors import FeedError
 from opgraph.executor.explain import explain
 from opgraph.executor.feeds import ordered_feeds
+from opgraph.executor.planner import Planner
 from opgraph.executor.profile import Profile, measure
+from opgraph.executor.replay import ReplayingPlanner
 from opgraph.executor.runner import Runner
 from opgraph.executor.shapes import BrokenAssumption, Inference
 from opgraph.ir import Program
@@ -43,6 +45,8 @@ class Executable:
         self._inference = Inference(self._schedule, self._trusted)
         declared = enumerate(tensor.type.dtype for tensor in program.outputs.values())
         self._widened = [(index, dtype) for index, dtype in declared if self._schedule.device.held_as(dtype) != dtype]
+        replays = settings.replay and settings.tuned and self._schedule.device.__opgraph_records__
+        self._planner = ReplayingPlanner if replays else Planner
         self._idle: list[Runner] = []
         self._latest: Runner | Executable | None = None  # what did the latest run
 
@@ -65,7 +69,7 @@ class Executable:
         try:
             runner = self._idle.pop()
         except IndexError:
-            runner = Runner(self._schedule, self._inference, self._settings.threads)
+            runner = Runner(self._schedule, self._inference, self._settings.threads, self._planner)
         try:
             results = runner.stream.run(runner.run, feeds)  # `runner.run(feeds)`, in order with the device's other work
             self._latest = runner
@@ -89,11 +93,11 @@ class Executable:
             self._untrusting.warm_up()
 
     def explain(self) -> str:
-        """Which kernel ran each node in the latest run, which declined and why, and the copies between devices."""
+        """The latest run: each node's kernel, which declined and why, the copies between devices, and any replay."""
         latest = self._latest
         if isinstance(latest, Executable):
             return latest.explain()
-        return explain(self._schedule, latest.planner.launched if latest else {})
+        return explain(self._schedule, *((latest.planner.launched, latest.planner.notes) if latest else ({}, {})))
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
         """The time of each launch, and the memory held, in the median of so many warm runs."""

@@ -10,16 +10,25 @@ from opgraph.errors import printable
 from opgraph.passes.schedule import Schedule, Segment, Step
 
 
-def explain(schedule: Schedule, launched: Mapping[Segment, Sequence[Chosen | None]]) -> str:
+def explain(
+    schedule: Schedule,
+    launched: Mapping[Segment, Sequence[Chosen | None]],
+    notes: Mapping[Segment, Mapping[Step | None, str]],
+) -> str:
     """A line for each node and each copy between devices. A segment that has not run shows its first candidates."""
     lines = [] if launched else ["Before the first run; a kernel may yet decline the shapes."]
     for segment in schedule.segments:
         chosen = dict(zip((launch.step for launch in segment.launches), launched.get(segment, ())))
+        on_replay = notes.get(segment, {})
         for step in segment.steps:
             if step.node:
                 lines.append(f"{step.node.label}: {_describe(step, chosen)}")
             elif len({buffer.device for buffer in step.buffers}) > 1:
                 lines.append(str(step.kernels))
+            if step in on_replay:
+                lines.append(f"    not recorded: {on_replay[step]}")
+        if None in on_replay:
+            lines.append(on_replay[None])
     return printable("\n".join(lines))
 
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -22,7 +22,7 @@ from opgraph.executor.calls import Call, bind_kernel, join_calls, nothing
 from opgraph.executor.recent import Recent
 from opgraph.executor.shapes import Shapes
 from opgraph.ir import TensorType
-from opgraph.passes.schedule import Block, Buffer, Launch, Segment
+from opgraph.passes.schedule import Block, Buffer, Launch, Segment, Step
 
 
 @attrs.define(eq=False)
@@ -61,6 +61,7 @@ class Planner:
     def __init__(self, streams: dict[Device, Stream], live: dict[Buffer, Array], plans_kept: int) -> None:
         self.arena = Arena()
         self.launched: dict[Segment, Sequence[Chosen | None]] = {}  # the kernels of the latest run, for `explain`
+        self.notes: dict[Segment, Mapping[Step | None, str]] = {}  # likewise, on replay
         self._streams, self._live = streams, live
         self._plans: Recent[Shapes, Plan | None] = Recent(plans_kept)
         self._latest: dict[Segment, Plan] = {}  # the last to be made, from which the next one starts

@@ -34,8 +34,8 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str | None = N
         return functools.partial(jit, device=device, **options)
     if not callable(function):
         raise GraphError(f"jit takes a function, and options by keyword; got {function!r:.80}")
-    for name in options.keys() - {"threads", "tuned", "fallback", "kernels"}:
-        raise GraphError(f"jit has no option {name!r}; it has device, threads, tuned, fallback and kernels")
+    for name in options.keys() - {"threads", "tuned", "fallback", "replay", "kernels"}:
+        raise GraphError(f"jit has no option {name!r}; it has device, threads, tuned, fallback, replay and kernels")
     return Jitted(function, device, options)
 
 

@@ -91,10 +91,11 @@ def test_the_earliest_of_many_failures_is_reported_with_one_read(emulated, first
     def compute(stream, x):
         for i in range(600):
             stream.at(f"node {i}").fail_if(x * i >= first, "bad")
+        return x
 
     with count_transfers() as transfers, pytest.raises(KernelError, match=f"^node {first}: bad"):
         run(emulated, compute, GOOD)
-    assert transfers.downloads == 1
+    assert (transfers.downloads, transfers.waits) == (2, 1)  # the flags and the result
 
 
 @pytest.mark.parametrize(

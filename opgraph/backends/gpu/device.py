@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ import numpy as np
 from opgraph import dtypes
 from opgraph.backends.cpu.dlpack import exportable
 from opgraph.backends.device import Array, ArrayModule, Device, HostArray, Stream, find_device
+from opgraph.backends.gpu.capture import GraphRecorder
 from opgraph.backends.gpu.compiler import Compiler, register_target
 from opgraph.backends.gpu.feeds import home_of
-from opgraph.backends.gpu.flags import ErrorFlag, current_flags, inside_run, new_flags
+from opgraph.backends.gpu.flags import ErrorFlag, Flags, collecting, current_flags
+from opgraph.backends.gpu.loans import Loan, Loans
 from opgraph.backends.gpu.nvrtc import compile_for_gpu
 from opgraph.dtypes import DType
 from opgraph.errors import DeviceError, FeedError
@@ -23,6 +26,8 @@ _ALIGNMENT = 16  # of the widest load
 _OLDEST_CUPY = "14.1.0"
 _NO_DEVICE = 100  # cudaErrorNoDevice
 _WITHOUT_GPU = "or use device='cpu' (device='gpu-emulated' checks GPU kernels without a GPU)"
+
+_borrowed: ContextVar[list[Loan] | None] = ContextVar("borrowed", default=None)  # by this thread's run, if it is in one
 
 
 class GpuDevice(Device):
@@ -34,11 +39,13 @@ class GpuDevice(Device):
 
     name = "gpu"
     kind = "gpu"
+    __opgraph_records__ = True
 
     def __init__(self, xp: ArrayModule | None = None, compiler: Compiler = compile_for_gpu) -> None:
         self.xp = xp or _usable_cupy()
         self._card: int = self.xp.cuda.Device().id
         self.queue = self.xp.cuda.Stream(non_blocking=True)
+        self.loans = Loans(self.queue)
         register_target(self.xp, compiler)
 
     def on_card(self) -> Any:
@@ -75,6 +82,7 @@ class GpuDevice(Device):
             array = feed
         else:
             array = self.xp.from_dlpack(exportable(feed)) if hasattr(feed, "__dlpack__") else self.xp.asarray(feed)
+            _borrow(feed, array)
         _check_dtype(array)
         if array.device.id != self._card:
             raise FeedError(f"the tensor is on GPU {array.device.id}, but opgraph runs on GPU {self._card}")
@@ -84,8 +92,9 @@ class GpuDevice(Device):
         array = find_device("cpu").adopt(feed)
         array = array.astype(self.held_as(array.dtype), copy=False)
         _check_dtype(array)
-        # CuPy stages other memory before it returns, but reads pinned memory later, when the caller may be reusing it.
-        return self._copy_in(array, wait=self.xp.cuda.pinned_memory.is_memory_pinned(array.ctypes.data))
+        # CuPy copies other memory into a pinned buffer of its own before it returns, but reads pinned memory later.
+        is_pinned = self.xp.cuda.pinned_memory.is_memory_pinned(array.ctypes.data)
+        return self._copy_in(array, wait=is_pinned and not _borrow(array, array))
 
     def _copy_in(self, array: HostArray, wait: bool) -> Array:
         if array.ndim == 0:  # CuPy would fill it in, and so turn -0.0 into 0.0
@@ -114,7 +123,16 @@ class GpuStream(Stream):
 
     def __init__(self, device: GpuDevice, threads: int) -> None:
         super().__init__(device.xp, threads)
-        self._device, self._cuda = device, device.queue
+        self._device = device
+        with device.on_card():
+            self._event = self.xp.cuda.Event(disable_timing=True)  # a wait is for the latest record, so one will do
+
+    def recorder(self) -> GraphRecorder:
+        return GraphRecorder(self._device, self._device.queue)
+
+    def address(self, array: Array) -> int:
+        address: int = array.data.ptr
+        return address
 
     def fail_if(self, wrong: Array, message: str, values: Array | None = None) -> None:
         flag = ErrorFlag(message, self.node)
@@ -127,21 +145,44 @@ class GpuStream(Stream):
 
     def run(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> list[Array]:
         """Do one run. Its results stay on the device if a feed was there, or if it is a part of another run."""
-        device_feeds = [feed for feed in feeds if home_of(feed)]
-        stay = bool(device_feeds) or inside_run()
-        with self._device.on_card():
+        device, event = self._device, self._event
+        stay = _borrowed.get() is not None or any(map(home_of, feeds))
+        with device.on_card():
             caller = self.xp.cuda.get_current_stream()
-            self._cuda.wait_event(caller.record())
+            if caller.is_capturing():
+                raise DeviceError("a compiled graph cannot be run under stream capture")
+            device.queue.wait_event(caller.record(event))
             try:
-                with self._device.in_order():
-                    with new_flags(self.xp):
-                        results = work(feeds)
-                    return results if stay else [self._device.download(result) for result in results]
+                with device.queue:
+                    return self._run_on_queue(work, feeds, stay)
             finally:
-                caller.wait_event(self._cuda.record())
-                # DLPack does not tell which stream another library will use next to overwrite or free its tensor.
-                if not all(isinstance(feed, self.xp.ndarray) for feed in device_feeds):
-                    self._cuda.synchronize()
+                caller.use()  # see `in_order`
+                caller.wait_event(device.queue.record(event))
+
+    def _run_on_queue(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any], stay: bool) -> Any:
+        flags, loans = Flags(self.xp), list[Loan]()
+        token = _borrowed.set(loans)
+        try:
+            try:
+                with collecting(flags):
+                    results = work(feeds)
+            except Exception:
+                flags.check()  # a flag's error comes first, since bad data may have caused the exception
+                raise
+            fetched = flags.check(() if stay else results)
+            if flags or any(result.size for result in fetched):
+                loans.clear()  # the host has waited for all the work
+            return results if stay else fetched
+        finally:
+            _borrowed.reset(token)
+            self._device.loans.settle(loans)
+
+
+def _borrow(feed: Any, array: Array) -> bool:
+    """Have this thread's run settle for memory that the card reads in place. Returns False outside a run."""
+    if (loans := _borrowed.get()) is not None:
+        loans.append(Loan(feed, array))
+    return loans is not None
 
 
 def _check_dtype(array: Array) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 import attrs
 import numpy as np
 
-from opgraph.backends.device import Array, ArrayModule
+from opgraph.backends.device import Array, ArrayModule, HostArray
+from opgraph.backends.gpu.downloads import download_together
 from opgraph.errors import KernelError
 
 _PAGE_SIZE = 256
@@ -31,51 +32,60 @@ class Flags:
 
     def __init__(self, xp: ArrayModule) -> None:
         self._xp = xp
-        self._flags: list[ErrorFlag] = []
-        self._pages: list[Array] = []  # a word never moves once a kernel has its address
+        self._pages: list[tuple[Array, list[ErrorFlag]]] = []  # a word never moves once a kernel has its address
+        self._free = 0  # words of the last page
+
+    def __bool__(self) -> bool:
+        return bool(self._pages)
 
     def word(self, flag: ErrorFlag) -> Array:
         """Return a new one-element uint32 array that holds 0. If a kernel sets it, the run fails with `flag`."""
-        offset = len(self._flags) % _PAGE_SIZE
-        if offset == 0:
-            self._pages.append(self._xp.zeros(_PAGE_SIZE, np.uint32))
-        self._flags.append(flag)
-        return self._pages[-1][offset : offset + 1]
+        if not self._free:
+            self._pages.append((self._xp.zeros(_PAGE_SIZE, np.uint32), []))
+            self._free = _PAGE_SIZE
+        words, flags = self._pages[-1]
+        flags.append(flag)
+        self._free -= 1
+        return words[len(flags) - 1 : len(flags)]
 
-    def check(self) -> None:
-        """Raise the earliest error, since later ones may only follow from it."""
-        if self._pages:
-            words = self._xp.concatenate(self._pages) if len(self._pages) > 1 else self._pages[0]
-            for index in np.flatnonzero(self._xp.asnumpy(words)):
-                raise self._flags[index].error()
+    def include(self, recorded: Flags) -> None:
+        """Add the flags of a CUDA graph that has just been launched."""
+        if recorded:
+            self._pages += recorded._pages
+            self._free = 0
+
+    def check(self, results: Sequence[Array] = ()) -> list[HostArray]:
+        """Raise the earliest error, since later ones may only follow from it. The same wait downloads `results`."""
+        if not self._pages:
+            return download_together(self._xp, results)
+        pages = [words for words, _ in self._pages]
+        joined = self._xp.concatenate(pages) if len(pages) > 1 else pages[0]
+        raised, *fetched = download_together(self._xp, [joined, *results])
+        for page, offset in np.argwhere(raised.reshape(-1, _PAGE_SIZE)):
+            raise self._pages[page][1][offset].error()
+        return fetched
 
 
 _current: ContextVar[Flags | None] = ContextVar("flags", default=None)
 
 
-def inside_run() -> bool:
-    return _current.get() is not None
-
-
 @contextlib.contextmanager
-def new_flags(xp: ArrayModule) -> Iterator[Flags]:
-    """Collect the flags of a block of work, and raise the first that is set when it ends.
-
-    That error replaces any exception of the block, since bad data may have caused the exception.
-    """
-    flags = Flags(xp)
+def collecting(flags: Flags) -> Iterator[None]:
+    """Give these flags the checks of a block of work."""
     token = _current.set(flags)
     try:
-        yield flags
-    except Exception:
-        flags.check()
-        raise
+        yield
     finally:
         _current.reset(token)
-    flags.check()
 
 
 def current_flags(xp: ArrayModule) -> contextlib.AbstractContextManager[Flags]:
     """Return a context with the flags of this thread's run. Outside a run they are new, and checked at its end."""
     flags = _current.get()
-    return new_flags(xp) if flags is None else contextlib.nullcontext(flags)
+    return _checked_at_once(Flags(xp)) if flags is None else contextlib.nullcontext(flags)
+
+
+@contextlib.contextmanager
+def _checked_at_once(flags: Flags) -> Iterator[Flags]:
+    yield flags
+    flags.check()
