@@ -31,6 +31,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/training.py
 
 # These two install nothing, so that they work offline: PYTHON must have the packages. See docs/gpu.md.

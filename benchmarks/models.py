@@ -5,13 +5,8 @@
 A name picks the rows whose titles contain it, as in `minilm`, `resnet`, `start` or `memory`. Memory needs Linux.
 """
 
-import argparse
 import functools
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -20,7 +15,7 @@ import onnx
 import torch
 import zoo
 from onnx import helper, numpy_helper
-from timing import onnx_model, onnxruntime_session, processor, race
+from timing import chosen_rows, onnx_model, onnxruntime_session, process, race, warm_processes
 
 import opgraph as og
 from opgraph.backends.cpu.native import library
@@ -28,7 +23,6 @@ from opgraph.backends.cpu.native import library
 TOLERANCE = 1e-4
 ENGINES = ("opgraph", "onnxruntime", "PyTorch")
 TINY_LLAMA = Path(__file__).parents[1] / "tests" / "data" / "models" / "llama_past_ts18.onnx"
-PROMPT, DECODED = 64, 40  # more tokens than an executable keeps plans for, so that each call meets a new shape
 
 module = functools.lru_cache(maxsize=1)(zoo.module)
 
@@ -68,17 +62,8 @@ def forward(name, feeds, threads):
 
 
 def decoding(threads):
-    first = zoo.decoding_feeds(PROMPT)
-
-    def decode(run):
-        feeds = first
-        for position in range(PROMPT + 1, PROMPT + DECODED + 1):
-            logits, *cache = run(feeds)
-            feeds = dict(zip(first, [np.array([[7 * position]]), np.array([[position]]), *cache]))
-        return [logits, *cache]
-
-    runs = engines(zoo.onnx_file("gpt2"), module("gpt2"), threads)
-    return speed({engine: functools.partial(decode, run) for engine, run in runs.items()}, DECODED, rounds=5)
+    runs, feeds = engines(zoo.onnx_file("gpt2"), module("gpt2"), threads), zoo.decoding_feeds("gpt2")
+    return speed({engine: functools.partial(zoo.decode, run, feeds) for engine, run in runs.items()}, zoo.DECODED, 5)
 
 
 def tiny_decoding(threads):
@@ -134,36 +119,18 @@ def elapsed(run, feeds):
     return time.perf_counter() - start
 
 
-def process(engine, name, feeds, threads, cold=False):
-    """The seconds from its start to its first result, and its peak memory in MB."""
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(file := Path(folder, "feeds.npz"), **feeds)
-        script = Path(__file__).with_name("first_run.py")
-        command = [sys.executable, script, engine, zoo.onnx_file(name), file, str(threads)]
-        environment = os.environ | ({"OPGRAPH_CACHE_DIR": folder} if cold else {})
-        start = time.time()
-        first, peak = map(float, subprocess.check_output(command, env=environment).split())
-    return first - start, peak / 1e6
-
-
-def warm_processes(name, feeds, threads, rounds):
-    """The medians of `process` for opgraph and onnxruntime, after a round that fills the caches."""
-    samples = [[process(e, name, feeds, threads) for e in ("opgraph", "onnxruntime")] for _ in range(1 + rounds)]
-    return np.median(samples[1:], axis=0).T
-
-
 def warm_start(threads):
-    ours, theirs = warm_processes("minilm", zoo.token_feeds(1, 128), threads, rounds=3)[0]
+    ours, theirs = warm_processes(zoo.onnx_file("minilm"), zoo.token_feeds(1, 128), threads, rounds=3)[0]
     return f"{ours:.2f} s", f"{theirs:.2f} s", "", f"{ours / theirs:.1f}x as long"
 
 
 def cold_start(threads):
-    seconds, _ = process("opgraph", "minilm", zoo.token_feeds(1, 128), threads, cold=True)
+    seconds, _ = process("opgraph", zoo.onnx_file("minilm"), zoo.token_feeds(1, 128), threads, cold=True)
     return f"{seconds:.1f} s", "", "", ""
 
 
 def memory(name, feeds, threads):
-    ours, theirs = warm_processes(name, feeds, threads, rounds=1)[1]
+    ours, theirs = warm_processes(zoo.onnx_file(name), feeds, threads, rounds=1)[1]
     return f"{ours:.0f} MB", f"{theirs:.0f} MB", "", f"{ours - theirs:+.0f} MB"
 
 
@@ -187,19 +154,11 @@ ROWS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=[""], metavar="NAME")
-    parser.add_argument("--threads", type=int, nargs="+", default=[2, 1])
-    arguments = parser.parse_args()
-    titles = [title for title in ROWS if any(name.lower() in title.lower() for name in arguments.names)]
-    if not titles:
-        parser.error(f"no row matches; the rows are: {'; '.join(ROWS)}")
-    print(f"{processor()}\n")
+    rows = chosen_rows(ROWS, __doc__)
     print("| Work | Threads | opgraph | onnxruntime | PyTorch | Against onnxruntime |")
     print("| --- |" + " ---: |" * 5)
-    for title in titles:
-        for threads in arguments.threads:
-            print(f"| {title} | {threads} | {' | '.join(ROWS[title](threads))} |", flush=True)
+    for title, threads in rows:
+        print(f"| {title} | {threads} | {' | '.join(ROWS[title](threads))} |", flush=True)
 
 
 if __name__ == "__main__":

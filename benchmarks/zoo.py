@@ -1,6 +1,7 @@
 """The benchmark's models, each as an ONNX file and a PyTorch module. `python benchmarks/zoo.py` exports them all.
 
-MiniLM is downloaded. The others have their real architecture and seeded random weights, which cost the same to run.
+MiniLM and SmolLM2 are downloaded. The others have their real architecture and seeded random weights, which cost the
+same to run.
 """
 
 import os
@@ -10,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opgraph-benchmarks"
-GPT2_LAYERS, GPT2_HEADS, GPT2_HEAD_SIZE = 12, 12, 64
-PAST = [f"past_{kind}_{layer}" for layer in range(GPT2_LAYERS) for kind in ("key", "value")]
+CACHES = {"gpt2": (12, 12, 64), "smollm2": (30, 3, 64)}  # layers, heads of keys, and their size
+PROMPT, DECODED = 64, 40  # more tokens than an executable keeps plans for, so that each call meets a new shape
 
 
 def token_feeds(batch, length):
@@ -19,15 +20,25 @@ def token_feeds(batch, length):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def image_feeds():
-    return {"pixels": np.random.default_rng(0).standard_normal((1, 3, 224, 224), "float32")}
+def image_feeds(seed=0):
+    return {"pixels": np.random.default_rng(seed).standard_normal((1, 3, 224, 224), "float32")}
 
 
-def decoding_feeds(cached):
+def decoding_feeds(name, cached=PROMPT):
     """One token, after `cached` others."""
-    rng = np.random.default_rng(0)
-    past = {name: rng.standard_normal((1, GPT2_HEADS, cached, GPT2_HEAD_SIZE), "float32") for name in PAST}
+    rng, (layers, heads, size) = np.random.default_rng(0), CACHES[name]
+    names = [f"past_{kind}_{layer}" for layer in range(layers) for kind in ("key", "value")]
+    past = {name: rng.standard_normal((1, heads, cached, size), "float32") for name in names}
     return {"input_ids": np.array([[464]]), "position_ids": np.array([[cached]]), **past}
+
+
+def decode(run, feeds):
+    """Runs a decoder on DECODED tokens, with a cache that grows. Returns the last logits and cache."""
+    for _ in range(DECODED):
+        logits, *cache = run(feeds)
+        position = feeds["position_ids"] + 1
+        feeds = dict(zip(feeds, [7 * position, position, *cache]))
+    return [logits, *cache]
 
 
 def module(name):
@@ -35,21 +46,28 @@ def module(name):
     import torch
 
     torch.manual_seed(0)
-    model, forward = {"minilm": _minilm, "resnet50": _resnet50, "mobilenetv2": _mobilenetv2, "gpt2": _gpt2}[name]()
+    model, forward = MODULES[name]()
     wrapper = type("Wrapper", (torch.nn.Module,), {"forward": lambda self, *inputs: forward(self.model, *inputs)})()
     wrapper.model = model
     return wrapper.eval().requires_grad_(False)
 
 
 def onnx_file(name):
-    if name == "minilm":
-        from huggingface_hub import hf_hub_download
+    return published_minilm("model") if name == "minilm" else made_once(name, lambda path: _export(name, path))
 
-        return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+def published_minilm(form):
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{form}.onnx")
+
+
+def made_once(name, write):
+    """The path of a file in the cache, which `write(path)` makes if it is missing."""
     path = FOLDER / f"{name}.onnx"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        _export(name, unfinished := path.with_suffix(f".{os.getpid()}"))
+        write(str(unfinished := path.with_suffix(f".{os.getpid()}.onnx")))
         unfinished.rename(path)
     return str(path)
 
@@ -58,14 +76,15 @@ def _export(name, path):
     import torch
 
     feeds, outputs, axes = image_feeds(), ["logits"], {"pixels": {0: "batch"}}
-    if name == "gpt2":
-        feeds, axes = decoding_feeds(5), {past: {2: "cached"} for past in PAST}
-        outputs += [past.replace("past", "present") for past in PAST]
+    if name in CACHES:
+        feeds = decoding_feeds(name, 5)
+        axes = {past: {2: "cached"} for past in feeds if past.startswith("past")}
+        outputs += [past.replace("past", "present") for past in axes]
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             module(name),
             tuple(map(torch.from_numpy, feeds.values())),
-            str(path),
+            path,
             input_names=list(feeds),
             output_names=outputs,
             dynamic_axes=axes,
@@ -112,20 +131,31 @@ def _classifier(model):
 
 
 def _gpt2():
-    from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    def forward(model, ids, positions, *past):
-        cache = DynamicCache()
-        for index in range(GPT2_LAYERS):
-            layer_keys, layer_values = past[2 * index : 2 * index + 2]
-            cache.update(layer_keys[:, :, :0], layer_values[:, :, :0], index)  # creates the layer, with no copy
-            cache.layers[index].keys, cache.layers[index].values = layer_keys, layer_values
-        logits = model(input_ids=ids, position_ids=positions, cache=cache, use_cache=True).logits
-        return (logits, *(part for layer in cache.layers for part in (layer.keys, layer.values)))
+    return GPT2LMHeadModel(GPT2Config(attn_implementation="eager")), _with_cache
 
-    return GPT2LMHeadModel(GPT2Config(attn_implementation="eager")), forward
 
+def _smollm2():
+    from transformers import AutoModelForCausalLM
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return AutoModelForCausalLM.from_pretrained(name, dtype="float32", attn_implementation="eager"), _with_cache
+
+
+def _with_cache(model, ids, positions, *past):
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    for index, (keys, values) in enumerate(zip(past[::2], past[1::2])):
+        cache.update(keys[:, :, :0], values[:, :, :0], index)  # creates the layer, with no copy
+        cache.layers[index].keys, cache.layers[index].values = keys, values
+    logits = model(input_ids=ids, position_ids=positions, cache=cache, use_cache=True).logits
+    return (logits, *(part for layer in cache.layers for part in (layer.keys, layer.values)))
+
+
+MODULES = {"resnet50": _resnet50, "mobilenetv2": _mobilenetv2, "gpt2": _gpt2, "smollm2": _smollm2, "minilm": _minilm}
 
 if __name__ == "__main__":
-    for name in ("resnet50", "mobilenetv2", "gpt2", "minilm"):
+    for name in MODULES:
         print(onnx_file(name), flush=True)
