@@ -82,6 +82,7 @@ class Epilogue(Primitive):
     """Ends in activation(product + bias + residual), where the residual has the product's shape.
 
     "clip" is min(max(y, low), high). Every activation keeps NaN. For `spelled_out`, see `SpelledOut`.
+    The bias and the residual are the last inputs. With x in float32, w and the bias may be half floats.
     """
 
     activation: Activation = "none"
@@ -89,7 +90,7 @@ class Epilogue(Primitive):
     low: float = -math.inf
     high: float = math.inf
 
-    dtypes = {"x": FLOATS, "w": "x", "bias": "x", "residual": "x"}
+    dtypes = {"x": FLOATS, "w": FLOATS, "bias": "w", "residual": "x"}
 
 
 @register_op("_Linear")

@@ -47,18 +47,23 @@ class Product(KernelMod):
         wide = accumulator(out.dtype)
         y = out if out.dtype == wide and out.shape == self.shape else xp.empty(self.shape, wide)
         self.multiply(xp, x, w, y)
-        if bias is not None:
-            y += widened(bias)
-        if residual is not None:
-            y = xp.add(y, widened(residual), out=y if y.shape == out.shape else None)
-        if op.activation == "clip":
-            for bound, limit in ((op.low, xp.maximum), (op.high, xp.minimum)):
-                if bound != (-math.inf if limit is xp.maximum else math.inf):
-                    limit(y, bound, out=y)
-        elif op.activation != "none":
-            y = gated(xp, tuned.GATED[op.activation, op.spelled_out], y)
-        if y is not out:
+        if (y := ended(xp, op, y, bias, residual)) is not out:
             xp.copyto(out, y, casting="unsafe")
+
+
+def ended(xp: ArrayModule, op: tuned.Epilogue, y: Array, bias: Array | None, residual: Array | None) -> Array:
+    """Applies the operator's epilogue to a product y, in place where it can."""
+    if bias is not None:
+        y += widened(bias)
+    if residual is not None:
+        y = xp.add(y, widened(residual), out=y if y.shape == np.broadcast_shapes(y.shape, residual.shape) else None)
+    if op.activation == "clip":
+        for bound, limit in ((op.low, xp.maximum), (op.high, xp.minimum)):
+            if bound != (-math.inf if limit is xp.maximum else math.inf):
+                limit(y, bound, out=y)
+    elif op.activation != "none":
+        y = gated(xp, tuned.GATED[op.activation, op.spelled_out], y)
+    return y
 
 
 @array_kernel("_Linear")

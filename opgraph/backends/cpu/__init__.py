@@ -9,6 +9,7 @@ from opgraph.backends.cpu import (  # noqa: F401
     global_pooling,
     matrix,
     moving,
+    narrow,
     normalization,
     pooling,
     rotary,

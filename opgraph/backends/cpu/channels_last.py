@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.matrix import Product, WeightedProduct, pack_weights, panel_count
+from opgraph.backends.cpu.matrix import Product, WeightedProduct, panel_count
 from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
@@ -37,11 +37,15 @@ class Windowed(Product):
         """The task that pads x, if one is needed; the result; its lines in an image; and their pitch."""
         height, line = rows.before + rows.length + max(rows.after, 0), columns.length * channels
         pitch = line + (columns.before + max(columns.after, 0)) * channels
-        if images * height * pitch == x.size:
-            return [], x, height, pitch
-        padded = self.scratch(FLOAT32, images * height * pitch)
-        arguments = (x, padded, rows.length, line, height, rows.before, columns.before * channels, pitch)
-        return [Task("channels_last:pad", images * height, padded.size, arguments)], padded, height, pitch
+        layout = (rows.length, line, height, rows.before, columns.before * channels, pitch)
+        return *self.bordered(x, images * height, layout), height, pitch
+
+    def bordered(self, x: TensorInfo, lines: int, layout: tuple[int, ...]) -> tuple[list[Task], TensorInfo]:
+        """The first two of those, for this many padded lines in all. `layout` is as the loop takes it."""
+        if lines * layout[-1] == x.size:
+            return [], x
+        padded = self.scratch(FLOAT32, lines * layout[-1])
+        return [Task("channels_last:pad", lines, padded.size, (x, padded, *layout))], padded
 
     def convolve(
         self,
@@ -71,12 +75,12 @@ class Conv(Windowed, WeightedProduct):
     def is_depthwise(self, w: tuple[int, ...]) -> bool:
         return bool(w[1] == 1 < w[0] == self.op.group)
 
-    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
+    def by_step(self, w: HostArray) -> HostArray:
         groups = 1 if self.is_depthwise(w.shape) else self.op.group
-        return pack_weights(w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1), bias)
+        return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
 
     def windows(self, inputs: Sequence[TensorInfo]) -> Sequence[Window]:
-        x, w, _, residual = inputs
+        x, w, *_, residual = inputs
         if not x.size or not w.size:
             raise Decline("there is nothing to sum")
         windows = self.op.windows(x.shape[1:-1], w.shape[2:])
@@ -84,7 +88,7 @@ class Conv(Windowed, WeightedProduct):
         return two_axes(windows)
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        (x, w, _, residual), [y], (rows, columns) = inputs, outputs, self.windows(inputs)
+        (x, w, *_, residual), [y], (rows, columns) = inputs, outputs, self.windows(inputs)
         if self.is_depthwise(w.shape):
             arguments = (x, PACKED, y, *map(window_words, (rows, columns)), x.shape[-1], *self.epilogue(y, residual))
             return [Task("channels_last:depthwise", x.shape[0] * rows.count, 4 * y.size, arguments)]

@@ -15,7 +15,7 @@ from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel, round_up
 from opgraph.backends.device import Array, HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
-from opgraph.dtypes import FLOAT32
+from opgraph.dtypes import FLOAT32, HALVES
 
 _BLOCK_FLOATS = 48 * 1024  # of the left side: they stay in the second-level cache while every panel passes
 _ACTIVATIONS = {"gelu": words.GELU, "gelu_tanh": words.GELU_TANH, "silu": words.SILU, "hardswish": words.HARDSWISH}
@@ -36,8 +36,8 @@ def pack_weights(weights: HostArray, bias: HostArray | None, groups_inside: bool
     groups, *depth, columns = weights.shape
     width = panel_width()
     shape = (groups, panel_count(columns), math.prod(depth) + 1, width)
-    memory = np.zeros(math.prod(shape) + 16, np.float32)
-    flat = memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)]
+    memory = np.zeros(math.prod(shape) + 64, weights.dtype)
+    flat = memory[-memory.ctypes.data % 64 // memory.itemsize :][: math.prod(shape)]
     packed = flat.reshape(shape[1], groups, *shape[2:]).swapaxes(0, 1) if groups_inside else flat.reshape(shape)
     for panel, first in enumerate(range(0, columns, width)):
         part = weights[..., first : first + width]
@@ -94,32 +94,54 @@ class Product(NativeKernel):
         footprint = max(min(segments.size * length, a.size // (rows * count)), 1)  # windows overlap
         most = min(max(_BLOCK_FLOATS // footprint, 48), 192)
         block = round_up(-(-rows // -(-rows // most)), words.TILE_ROWS)
-        layout = (batches, starts, segments, segments.size, length, rows, block, columns, pitch or columns)
-        cost = count * max(rows, 8) * columns * segments.size * length // 8
+        steps = self.steps_of(length)
+        loop, panel_size, extra = self.method(segments.size * steps)
+        layout = (batches, starts, segments, segments.size, steps, panel_size, rows, block, columns, pitch or columns)
+        cost = count * max(rows, 8) * columns * segments.size * steps // 8
         units = count * -(-rows // block) * panel_count(columns)
-        return Task("matrix:product", units, cost, (*operands, *layout, *self.epilogue(y, residual)))
+        return Task(loop, units, cost, (*operands, *layout, *self.epilogue(y, residual), *extra))
+
+    def steps_of(self, length: int) -> int:
+        """How many steps of the sum a segment of this many elements takes."""
+        return length
+
+    def method(self, steps: int) -> tuple[str, int, tuple[Any, ...]]:
+        """The loop, the elements in a panel of this many steps, and the loop's extra arguments."""
+        return "matrix:product", (steps + 1) * panel_width(), ()
 
 
 class WeightedProduct(Product):
-    """For the inputs (x, w, bias, residual), where w and the bias are constants."""
+    """For the inputs (x, w, ..., bias, residual), whose `weights` are constants."""
 
     is_layer = True
 
-    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
+    def weights(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Those of the inputs that `pack` gets."""
+        return inputs[1:3]
+
+    def by_step(self, w: HostArray) -> HostArray:
+        """w as [groups, depth..., columns]."""
         raise NotImplementedError
+
+    def pack(self, *weights: Any) -> HostArray:
+        w, bias = weights
+        return pack_weights(self.by_step(w), bias)
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         super().init(inputs, outputs)
-        _, w, bias, _ = inputs
-        if w.data is None or (bias and bias.data is None):
+        if any(x and x.data is None for x in self.weights(inputs)):
             raise Decline("the weights are not constant")
-        # By the identities of w and the bias, which are kept with it. Equal layers and all their plans share this.
-        self._packed: dict[tuple[int, int], tuple[HostArray, Any, Any]] = {}
+        if inputs[1].dtype in HALVES:
+            self.packed_dtype = inputs[1].dtype
+        # By the identities of the weights, which are kept with it. Equal layers and all their plans share this.
+        self._packed: dict[tuple[int, ...], tuple[HostArray, object]] = {}
 
     def packed(self, inputs: Sequence[Array]) -> HostArray:
-        _, w, bias, _ = inputs
-        key = id(w), id(bias)
-        return (self._packed.get(key) or self._packed.setdefault(key, (self.pack(w, bias), w, bias)))[0]
+        return self.packed_once(self.weights(inputs))
+
+    def packed_once(self, weights: Sequence[Array], variant: int = 0) -> HostArray:
+        key = variant, *map(id, weights)
+        return (self._packed.get(key) or self._packed.setdefault(key, (self.pack(*weights), weights)))[0]
 
     def require_unbroadcast(self, residual: TensorInfo | None, product: tuple[int, ...]) -> None:
         """Only a run that breaks an assumption brings anything else."""
@@ -134,15 +156,23 @@ def _require_depth(depth: int) -> None:
 
 @numba_kernel("_Linear", dtypes=[FLOAT32])
 class Linear(WeightedProduct):
-    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
-        return pack_weights((w.T if self.op.transposed else w)[None], bias)
+    def by_step(self, w: HostArray) -> HostArray:
+        return (w.T if self.op.transposed else w)[None]
+
+    def columns(self, w: TensorInfo) -> int:
+        return w.shape[not self.op.transposed]
+
+    def left_side(self, x: TensorInfo) -> tuple[list[Task], TensorInfo]:
+        """x as the product reads it, and the tasks that make it so."""
+        return [], x
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
-        (x, w, _, residual), [y] = inputs, outputs
-        depth, columns = x.shape[-1], y.shape[-1]
+        (x, w, *_, residual), [y] = inputs, outputs
+        depth, columns = x.shape[-1], self.columns(w)
         _require_depth(depth)
-        self.require_unbroadcast(residual, (*x.shape[:-1], w.shape[not self.op.transposed]))
-        return [self.product((x, PACKED, y), row_starts(x.size // depth, depth), depth, columns, residual=residual)]
+        self.require_unbroadcast(residual, (*x.shape[:-1], columns))
+        (tasks, a), starts = self.left_side(x), row_starts(x.size // depth, depth)
+        return [*tasks, self.product((a, PACKED, y), starts, depth, columns, residual=residual)]
 
 
 @numba_kernel("MatMul", dtypes=[FLOAT32])

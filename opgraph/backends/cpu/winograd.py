@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -28,6 +29,7 @@ _NEGLIGIBLE = 1e-20  # as the weights of a filter that training has switched off
 class Winograd(Conv):
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         super().init(inputs, outputs)
+        self.packed_dtype = FLOAT32  # the transformed weights need all its digits
         assert inputs[1].data is not None
         filters, channels, *kernel = inputs[1].data.shape
         if kernel != [3, 3] or {self.op.group, *(self.op.strides or ()), *(self.op.dilations or ())} != {1}:
@@ -39,9 +41,10 @@ class Winograd(Conv):
         if (taps.max(axis=1) / _MOST_UNEVEN > taps.min(axis=1) + _NEGLIGIBLE).any():
             raise Decline("the weights of one tap dwarf those of another")
 
-    def pack(self, w: HostArray, bias: HostArray | None) -> HostArray:
+    def pack(self, *weights: Any) -> HostArray:
         """Returns the transformed weights: a panel for each of the 16 positions, for each group of filters in turn."""
-        transformed = np.kron(_FILTER, _FILTER) @ w.reshape(-1, 9).T
+        w, bias = weights
+        transformed = np.kron(_FILTER, _FILTER) @ w.reshape(-1, 9).T.astype(FLOAT32, copy=False)
         biases = np.zeros((16, len(w)), np.float32)
         biases[_IN_EVERY_OUTPUT] = 0 if bias is None else bias
         return pack_weights(transformed.reshape(16, *w.shape[:2]).transpose(0, 2, 1), biases, groups_inside=True)

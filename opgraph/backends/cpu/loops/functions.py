@@ -12,7 +12,8 @@ from opgraph.backends.cpu.native.simd import Function, Vec, absolute, fma, inlin
 LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # so few bits that any exponent's multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest whole number, as a biased exponent, in the low bits
+_TO_WHOLE = 1.5 * 2**23  # adding it rounds to a whole number, ties to even
+_ROUNDER = _TO_WHOLE + 127  # adding it leaves the nearest whole number, as a biased exponent, in the low bits
 _FINITE_MIN = float(np.finfo(np.float32).min)
 _SQRT2 = math.sqrt(2)
 _TAIL_END = 6.0  # the normal distribution has 1e-9 beyond this
@@ -132,3 +133,10 @@ def tanh(x: Vec) -> Vec:
 @inline
 def gelu_tanh(x: Vec) -> Vec:
     return gated(x, sigmoid(x * fma(x * x, _TANH_GELU * 0.044715, _TANH_GELU)))
+
+
+@inline
+def quantized(x: Vec, scale: float, zero: float, low: float, high: float) -> Vec:
+    """Returns what QuantizeLinear does, as floats from `low` to `high`. NaN gives 0."""
+    code = x / scale + _TO_WHOLE - _TO_WHOLE + zero  # what is too large to be rounded so is clipped
+    return where(code != code, 0.0, clip(code, low, high))

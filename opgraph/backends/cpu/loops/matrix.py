@@ -3,18 +3,22 @@
 The right side is packed in panels of WIDE columns: a row of biases, and then a row for each step of the sum. The
 left side is read in place, through a table of where each row starts and a table of the segments that make up a
 row. A convolution is the same product, with a row for each output pixel and a segment for each line of its window.
+Panels of half floats are widened as they are read. `blocks.py` and `integers.py` give the same driver other panels.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 from opgraph.backends.cpu.loops.epilogue import finish
 from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
 from opgraph.backends.cpu.loops.rows import AHEAD, fill, load_part
+from opgraph.backends.cpu.native.products import multiply_add
 from opgraph.backends.cpu.native.simd import (
     LANES,
     WIDE,
+    Function,
     Ptr,
-    fma,
     inline,
     load_wide,
     local_floats,
@@ -55,8 +59,8 @@ def _rows(
                 for line in range(0, WIDE, 16):
                     prefetch(panel, AHEAD + line)
             b = load_wide(panel, 0)
-            c0, c1, c2 = fma(a0[k], b, c0), fma(a1[k], b, c1), fma(a2[k], b, c2)
-            c3, c4, c5 = fma(a3[k], b, c3), fma(a4[k], b, c4), fma(a5[k], b, c5)
+            c0, c1, c2 = multiply_add(a0, k, b, c0), multiply_add(a1, k, b, c1), multiply_add(a2, k, b, c2)
+            c3, c4, c5 = multiply_add(a3, k, b, c3), multiply_add(a4, k, b, c4), multiply_add(a5, k, b, c5)
     store(sums, 0, c0)
     store(sums, WIDE, c1)
     if rows > 2:
@@ -96,51 +100,72 @@ def tile_rows(left: int) -> int:
     return 4 if TILE_ROWS < left <= 8 else min(left, TILE_ROWS)
 
 
-@loop
-def product(
-    start: int,
-    stop: int,
-    worker: int,
-    a: Ptr,
-    packed: Ptr,
-    y: Ptr,
-    batches: Ptr,
-    starts: Ptr,
-    segments: Ptr,
-    count: int,
-    length: int,
-    rows: int,
-    block: int,
-    columns: int,
-    pitch: int,
-    residual: Ptr,
-    has_residual: int,
-    activation: int,
-    low: float,
-    high: float,
-) -> int:
-    """A unit is a panel for a block of rows. `batches` has each product's offset in a, in the panels and in y."""
-    sums, panel_size = local_floats(TILE), (count * length + 1) * WIDE
-    panels, blocks = -(-columns // WIDE), -(-rows // block)
-    pace = -(-WIDE * TILE_ROWS // block) if rows > 2 else 0
-    for unit in range(start, stop):
-        batch, column = batches + 3 * (unit // (panels * blocks)), unit % panels * WIDE
-        row = unit // panels % blocks * block
-        last, panel = min(row + block, rows), packed + (batch[1] + unit % panels) * panel_size
-        coming = panel + panel_size
-        while row < last:
-            height = tile_rows(last - row)
-            tile(sums, a + batch[0], starts + row, segments, count, length, panel, coming, pace, height)
-            for i in range(height):
-                index = batch[2] + (row + i) * pitch + column
-                for line in range(0, WIDE, 16):  # a shallow product waits for its output's memory
-                    prefetch_to_write(y, index + block * pitch + line)
-                finish(
-                    y, index, columns - column, load_wide(sums, i * WIDE), residual, has_residual, activation, low, high
-                )
-            row += height
-            coming += pace * count * length
-    return 0
+def driver(multiply: Function, store_tile: Function) -> Function:
+    """Returns the loop of a product, given what computes a tile and what stores it. Both get the `extra` arguments."""
+
+    def product(
+        start: int,
+        stop: int,
+        worker: int,
+        a: Ptr,
+        packed: Ptr,
+        y: Ptr,
+        batches: Ptr,
+        starts: Ptr,
+        segments: Ptr,
+        count: int,
+        length: int,
+        panel_size: int,
+        rows: int,
+        block: int,
+        columns: int,
+        pitch: int,
+        residual: Ptr,
+        has_residual: int,
+        activation: int,
+        low: float,
+        high: float,
+        *extra: Any,
+    ) -> int:
+        """A unit is a panel for a block of rows. `batches` has each product's offset in a, in the panels and in y."""
+        sums, epilogue = local_floats(TILE), (residual, has_residual, activation, low, high)
+        panels, blocks = -(-columns // WIDE), -(-rows // block)
+        pace = -(-(panel_size // (count * length)) * TILE_ROWS // block) if rows > 2 else 0
+        for unit in range(start, stop):
+            batch, column = batches + 3 * (unit // (panels * blocks)), unit % panels * WIDE
+            row = first = unit // panels % blocks * block
+            last, panel = min(row + block, rows), packed + (batch[1] + unit % panels) * panel_size
+            coming = panel + panel_size
+            while row < last:
+                height, index = tile_rows(last - row), batch[2] + row * pitch + column
+                left = a + batch[0], starts + row, segments, count, length
+                multiply(sums, left, panel, coming, pace, height, (worker, row == first), extra)
+                for i in range(block, block + height):
+                    for line in range(0, WIDE, 16):  # a shallow product waits for its output's memory
+                        prefetch_to_write(y, index + i * pitch + line)
+                store_tile(y, (index, pitch, height, columns - column), sums, panel + panel_size, epilogue, extra)
+                row += height
+                coming += pace * count * length
+        return 0
+
+    return loop(product)
+
+
+@inline
+def _multiply(sums: Ptr, left: Any, panel: Ptr, coming: Ptr, pace: int, rows: int, turn: Any, extra: Any) -> None:
+    """`turn` is the worker, and whether this is its first tile with this panel."""
+    tile(sums, *left, panel, coming, pace, rows)
+
+
+@inline
+def finish_tile(y: Ptr, box: Any, sums: Ptr, panel_end: Ptr, epilogue: Any, extra: Any) -> None:
+    """`box` is where the tile starts in y, the pitch there, its rows, and the columns that are left."""
+    index, pitch, rows, count = box
+    for i in range(rows):
+        finish(y, index + i * pitch, count, load_wide(sums, i * WIDE), *epilogue)
+
+
+product = driver(_multiply, finish_tile)
 
 
 @inline

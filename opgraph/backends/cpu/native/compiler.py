@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +24,14 @@ def compile_loop(name: str, kinds: Sequence[Kind], symbol: str, machine: Any, so
         raise Decline("Numba's DISABLE_JIT is set")
     function = _generated(name, source) if source else pkgutil.resolve_name(name)
     parameters = (types.int64, types.int64, types.int64, *map(_numba_type, kinds))
+    folded, code_object = parameters, function.py_func.__code__
+    if code_object.co_flags & inspect.CO_VARARGS:  # Numba sees a tuple there, which it passes as its items
+        named = code_object.co_argcount
+        folded = (*parameters[:named], types.StarArgTuple(parameters[named:]))
     with global_compiler_lock:
-        function.compile(types.int64(*parameters))
-        module = llvm.parse_assembly(function.inspect_llvm(parameters))
-        entry = _entry(symbol, function.overloads[parameters].fndesc.mangled_name, parameters[3:])
+        function.compile(types.int64(*folded))
+        module = llvm.parse_assembly(function.inspect_llvm(folded))
+        entry = _entry(symbol, function.overloads[folded].fndesc.mangled_name, parameters[3:])
         entry.triple, entry.data_layout = module.triple, module.data_layout
         module.link_in(llvm.parse_assembly(str(entry)))
         for value in (*module.functions, *module.global_variables):

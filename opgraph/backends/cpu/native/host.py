@@ -27,6 +27,11 @@ class Host:
         return 16 if self.has("avx512f") else 8 if self.has("avx") or self.has("avx2") else 4
 
     @functools.cached_property
+    def has_vnni(self) -> bool:
+        """Whether one instruction adds four products of bytes to each int32 of a register."""
+        return self.has("avx512vnni") or self.has("avxvnni")
+
+    @functools.cached_property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 

@@ -75,6 +75,8 @@ class NativeKernel(KernelMod):
 
     __opgraph_keeps_constants__ = False
     smallest = SMALL_TENSOR
+    packed_dtype = FLOAT32  # as which the loops read what `packed` returns
+    inputs: Sequence[TensorInfo]  # what `plan` got, for the methods that it calls
     is_layer: ClassVar[bool] = False  # in a graph of many nodes it takes any size, since its array kernel is many calls
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Sequence[Task]:
@@ -143,7 +145,7 @@ class NativeKernel(KernelMod):
         if any(x and x.dtype is FLOAT16 for x in inputs) and not host().converts_float16:
             raise Decline("this processor cannot convert float16")
         # Tasks name their operands by identity, and equal ones come as one object.
-        inputs = [x and TensorInfo(x.dtype, x.shape, x.data) for x in inputs]
+        self.inputs = inputs = [x and TensorInfo(x.dtype, x.shape, x.data) for x in inputs]
         outputs = [TensorInfo(y.dtype, y.shape) for y in outputs]
         self._scratch: list[TensorInfo] = []
         tasks, workers = self.plan(inputs, outputs), self.workers
@@ -151,7 +153,7 @@ class NativeKernel(KernelMod):
         operands = [*inputs, *self._scratch, *outputs, PACKED]
         for task in tasks:
             if task.units:
-                layout.add(task, operands, workers)
+                layout.add(task, operands, workers, self.packed_dtype)
         # A task that can fail stays by itself, so that its node gets the blame.
         layout.join = None if any(layout.faults) or type(self).bind is not NativeKernel.bind else _join
         return layout
@@ -169,7 +171,7 @@ class _Layout:
     threads: int = 1
     join: Join | None = None
 
-    def add(self, task: Task, operands: Sequence[TensorInfo], workers: int) -> None:
+    def add(self, task: Task, operands: Sequence[TensorInfo], workers: int, packed_dtype: DType) -> None:
         """Append a task's words. Each argument is one word, and its kind is part of what the loop is compiled for."""
         kinds, values, first = list[str | int](), list[int](), len(self.words) + HEADER
         for argument in task.arguments:
@@ -177,7 +179,7 @@ class _Layout:
             if isinstance(argument, int):
                 kind, value = "int", argument
             elif type(argument) is TensorInfo:
-                kind, value = _name(argument.dtype), 0
+                kind, value = _name(packed_dtype if argument is PACKED else argument.dtype), 0
                 self.holes.append((first + len(values), operands.index(argument)))
             elif type(argument) is np.ndarray:
                 kind, value = _name(argument.dtype), _word_at(id(argument) + _DATA_FIELD).value

@@ -79,7 +79,7 @@ def _lanes_at(builder: Any, pointer: Pointer, at: Any, lanes: int = LANES) -> An
     return builder.bitcast(at, ir.VectorType(llvm_stored(pointer), lanes).as_pointer())
 
 
-def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+def shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(picks))
 
 
@@ -103,32 +103,32 @@ def _first_lanes(context: Any, builder: Any, count: Any, given: Any, lanes: int)
 def _partial_loader(lanes: int) -> Function:
     @builtin
     def load_first(pointer: Any, index: Any, count: Any) -> Any:
-        vector = Vector(pointer.element, lanes)
-
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             at = _lanes_at(builder, pointer, address(context, builder, signature, args), lanes)
-            zeros = ir.VectorType(llvm_stored(pointer), lanes)(None)
-            mask = _first_lanes(context, builder, args[2], count, lanes)
-            return call_llvm(builder, f"llvm.masked.load.{_suffix(vector)}.p0", zeros.type, at, I32(1), mask, zeros)
+            zeros, mask = at.type.pointee(None), _first_lanes(context, builder, args[2], count, lanes)
+            name = f"llvm.masked.load.v{lanes}{llvm_stored(pointer).intrinsic_name}.p0"
+            return decode(builder, pointer, call_llvm(builder, name, zeros.type, at, I32(1), mask, zeros))
 
-        return vector, emit
+        return Vector(pointer.element, lanes), emit
 
     return load_first
 
 
 load = _loader(LANES)  # (pointer, index): LANES elements from there on
-load_first = _partial_loader(LANES)  # (pointer, index, count): only that many, and then zeros. Not for halves
+load_first = _partial_loader(LANES)  # (pointer, index, count): only that many, and then zeros
 load_wide, load_wide_first = _loader(WIDE), _partial_loader(WIDE)
 
 
 @builtin
 def store_first(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
-    """Writes only the first `count` lanes. It is slower than `store`, and does not take 16-bit floats."""
+    """Writes only the first `count` lanes. It is slower than `store`, and far slower for elements of under 32 bits."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         at = _lanes_at(builder, pointer, address(context, builder, signature, args), vector.lanes)
         mask = _first_lanes(context, builder, args[2], count, vector.lanes)
-        call_llvm(builder, f"llvm.masked.store.{_suffix(vector)}.p0", ir.VoidType(), args[3], at, I32(1), mask)
+        stored = encode(builder, pointer, _convert(builder, args[3], vector.element, pointer.element))
+        name = f"llvm.masked.store.v{vector.lanes}{llvm_stored(pointer).intrinsic_name}.p0"
+        call_llvm(builder, name, ir.VoidType(), stored, at, I32(1), mask)
         return context.get_dummy_value()
 
     return types.none, emit
@@ -149,10 +149,8 @@ def transpose_square(target: Any, target_pitch: Any, source: Any, source_pitch: 
         while step := step // 2:  # swap the off-diagonal blocks, from the largest to single elements
             for upper in (number for number in range(LANES) if not number & step):
                 a, b = rows[upper], rows[upper + step]
-                rows[upper] = _shuffle(builder, a, b, [LANES + i - step if i & step else i for i in range(LANES)])
-                rows[upper + step] = _shuffle(
-                    builder, a, b, [LANES + i if i & step else i + step for i in range(LANES)]
-                )
+                rows[upper] = shuffle(builder, a, b, [LANES + i - step if i & step else i for i in range(LANES)])
+                rows[upper + step] = shuffle(builder, a, b, [LANES + i if i & step else i + step for i in range(LANES)])
         for number, value in enumerate(rows):
             builder.store(value, row(0, number), align=1)
         return context.get_dummy_value()
@@ -211,19 +209,19 @@ def load_alternate(pointer: Any, index: Any) -> Any:
         first = address(context, builder, signature, args)
         second = builder.gep(first, [I64(LANES - 1)])
         a, b = (builder.load(_lanes_at(builder, pointer, at), align=1) for at in (first, second))
-        return decode(builder, pointer, _shuffle(builder, a, b, [i + (i >= LANES) for i in range(0, 2 * LANES, 2)]))
+        return decode(builder, pointer, shuffle(builder, a, b, [i + (i >= LANES) for i in range(0, 2 * LANES, 2)]))
 
     return Vector(pointer.element, LANES), emit
 
 
 @builtin
 def store(pointer: Any, index: Any, value: Any) -> Any:
-    """Writes a vector. A scalar fills LANES elements, and integers take the pointer's width."""
+    """Writes a vector. A scalar fills LANES elements, and lanes take the pointer's type."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wanted = Vector(pointer.element, getattr(value, "lanes", LANES))
         lanes = as_vector(context, builder, args[2], value, wanted)
-        if isinstance(value, Vector) and value != wanted:
+        if isinstance(value, Vector):
             lanes = _convert(builder, lanes, value.element, wanted.element)
         at = _lanes_at(builder, pointer, address(context, builder, signature, args), wanted.lanes)
         builder.store(encode(builder, pointer, lanes), at, align=1)
@@ -233,12 +231,29 @@ def store(pointer: Any, index: Any, value: Any) -> Any:
 
 
 def _convert(builder: Any, lanes: Any, given: Any, wanted: Any) -> Any:
+    """A float that becomes an integer must be within its range."""
     target = ir.VectorType(llvm_scalar(wanted), lanes.type.count)
-    if isinstance(given, types.Float) != isinstance(wanted, types.Float):
-        return (builder.fptosi if isinstance(given, types.Float) else builder.sitofp)(lanes, target)
-    if isinstance(given, types.Float):
+    if given == wanted:
+        return lanes
+    if isinstance(given, types.Float) and isinstance(wanted, types.Float):
         return (builder.fpext if wanted.bitwidth > given.bitwidth else builder.fptrunc)(lanes, target)
-    return (builder.sext if wanted.bitwidth > given.bitwidth else builder.trunc)(lanes, target)
+    if isinstance(given, types.Float):
+        return (builder.fptosi if wanted.signed else builder.fptoui)(lanes, target)
+    if isinstance(wanted, types.Float):
+        return (builder.sitofp if given.signed else builder.uitofp)(lanes, target)
+    extend = builder.sext if given.signed else builder.zext
+    return (extend if wanted.bitwidth > given.bitwidth else builder.trunc)(lanes, target)
+
+
+def _converter(wanted: Any) -> Function:
+    @builtin
+    def convert(vector: Any) -> Any:
+        return Vector(wanted, vector.lanes), lambda c, b, s, args: _convert(b, args[0], vector.element, wanted)
+
+    return convert
+
+
+to_floats, widen = _converter(types.float32), _converter(types.int32)  # (vector): the same numbers, in 32 bits
 
 
 def _splatter(lanes: int) -> Function:
@@ -287,7 +302,7 @@ def _reduction(combine: Function) -> Function:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             value, lanes = args[0], vector.lanes
             while lanes := lanes // 2:
-                halves = (_shuffle(builder, value, value, list(range(i, i + lanes))) for i in (0, lanes))
+                halves = (shuffle(builder, value, value, list(range(i, i + lanes))) for i in (0, lanes))
                 value = combine(builder, vector.element, *halves)
             return builder.extract_element(value, I32(0))
 

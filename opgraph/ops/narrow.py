@@ -1,0 +1,94 @@
+"""Internal operators: products whose weights stay in the few bits that a file gave them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opgraph.dtypes import FLOAT32, FLOATS, SIGNED, UINT8, DType
+from opgraph.infer import Context, DTypeAttribute, Operand, register_op
+from opgraph.infer.rules import require_rank, require_scalar, require_shape
+from opgraph.ir import Shape
+from opgraph.ops.tuned import ChannelsLastConv, Epilogue, Linear
+
+BYTES = (np.dtype(np.int8), UINT8)
+
+
+@register_op("_BlockLinear")
+class BlockLinear(Epilogue):
+    """The product is x @ W.T, where W[n, k] = (code - zeros[n, block]) * scales[n, block].
+
+    w is [N, blocks, bytes], and holds the codes of `bits` bits, 4 or 8, the first in a byte's low half. A block has an
+    even number of codes, and the last one may reach past the end of x. All but x and the residual are constants.
+    """
+
+    bits: int = 4
+
+    dtypes = {"x": FLOATS, "w": (UINT8,), "scales": FLOATS, "zeros": "w", "bias": "scales", "residual": "x"}
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        x: Operand,
+        w: Operand,
+        scales: Operand,
+        zeros: Operand,
+        bias: Operand | None = None,
+        residual: Operand | None = None,
+    ) -> Shape:
+        require_rank(ctx, x, 1, None)
+        require_rank(ctx, w, 3)
+        columns, blocks, size = w.shape
+        ctx.require(x.shape[-1] <= blocks * size * (8 // self.bits), "x is longer than the blocks of w")
+        for each in (scales, zeros):
+            require_shape(ctx, each, (columns, blocks))
+        require_shape(ctx, bias, (columns,))
+        shape = (*x.shape[:-1], columns)
+        return shape if residual is None else ctx.broadcast(shape, residual)
+
+
+class Quantized(Epilogue):
+    """The product is that of x - x_zero with w, summed exactly in int32, times x_scale * w_scale.
+
+    w is a constant whose zero point is already taken off, and w_scale has one element for each column of the result.
+    If `to` is a byte, the epilogue ends in a QuantizeLinear by `y_scale` and `y_zero`. If it is int32, the result is
+    the bare sums.
+    """
+
+    to: DTypeAttribute = FLOAT32
+    y_scale: float = 1.0
+    y_zero: int = 0
+
+    dtypes = {
+        "x": BYTES, "w": SIGNED[:2], "x_scale": (FLOAT32,), "x_zero": "x",
+        "w_scale": "x_scale", "bias": "x_scale", "residual": "x_scale",
+    }  # fmt: skip
+
+    def infer_shape(
+        self,
+        ctx: Context,
+        x: Operand,
+        w: Operand,
+        x_scale: Operand,
+        x_zero: Operand,
+        w_scale: Operand,
+        bias: Operand | None = None,
+        residual: Operand | None = None,
+    ) -> Shape:
+        require_scalar(ctx, x_scale, x_zero)
+        shape: Shape = super().infer_shape(ctx, x, w, bias, residual)
+        require_shape(ctx, w_scale, shape[-1:])
+        return shape
+
+    def infer_type(self, ctx: Context, *_: Operand | None) -> DType:
+        dtype: DType = self.to
+        return dtype
+
+
+@register_op("_QuantizedLinear")
+class QuantizedLinear(Quantized, Linear):
+    """`_Linear` on integers."""
+
+
+@register_op("_QuantizedConv")
+class QuantizedConv(Quantized, ChannelsLastConv):
+    """`_Conv` on integers. The padding stands for 0."""
