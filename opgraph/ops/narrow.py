@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from opgraph.dtypes import FLOAT32, FLOATS, SIGNED, UINT8, DType
+from opgraph.dtypes import FLOAT32, FLOATS, INT8, SIGNED, UINT8, DType
 from opgraph.infer import Context, DTypeAttribute, Operand, register_op
 from opgraph.infer.rules import require_rank, require_scalar, require_shape
 from opgraph.ir import Shape
 from opgraph.ops.tuned import ChannelsLastConv, Epilogue, Linear
 
-BYTES = (np.dtype(np.int8), UINT8)
+BYTES = (INT8, UINT8)
 
 
 @register_op("_BlockLinear")
 class BlockLinear(Epilogue):
     """The product is x @ W.T, where W[n, k] = (code - zeros[n, block]) * scales[n, block].
 
-    w is [N, blocks, bytes], and holds the codes of `bits` bits, 4 or 8, the first in a byte's low half. A block has an
-    even number of codes, and the last one may reach past the end of x. All but x and the residual are constants.
+    w is [N, blocks, bytes], and holds the codes of `bits` bits, 4 or 8, the first in a byte's low half. A block has a
+    multiple of 16 codes, and the last one may reach past `depth`. All but x and the residual are constants.
     """
 
+    depth: int
     bits: int = 4
 
-    dtypes = {"x": FLOATS, "w": (UINT8,), "scales": FLOATS, "zeros": "w", "bias": "scales", "residual": "x"}
+    dtypes = {"x": FLOATS, "w": (UINT8,), "scales": FLOATS, "zeros": "w", "bias": FLOATS, "residual": "x"}
 
     def infer_shape(
         self,
@@ -37,8 +36,8 @@ class BlockLinear(Epilogue):
     ) -> Shape:
         require_rank(ctx, x, 1, None)
         require_rank(ctx, w, 3)
-        columns, blocks, size = w.shape
-        ctx.require(x.shape[-1] <= blocks * size * (8 // self.bits), "x is longer than the blocks of w")
+        columns, blocks, _ = w.shape
+        ctx.require(x.shape[-1] == self.depth, f"the last size of x must be {self.depth}")
         for each in (scales, zeros):
             require_shape(ctx, each, (columns, blocks))
         require_shape(ctx, bias, (columns,))

@@ -23,6 +23,8 @@ def fold_constants(graph: Rewriter) -> None:
         nonlocal budget
         if not node.op.foldable or any(x is not None and graph.constant(x) is None for x in node.inputs):
             return None
+        if node.outputs[0] in graph.held_back:
+            return None
         arrays, types = [x and x.data for x in node.inputs], [y.type for y in node.outputs]
         if not all(type.is_static for type in types):
             return None

@@ -26,7 +26,8 @@ from opgraph.passes.patterns import Matched
 from opgraph.passes.rewriting import Rewriter, rule, shaped
 
 _PUBLIC = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Elementwise)]
-_ELEMENTWISE = (ops.PRelu, *_PUBLIC, *map(type, tuned.GATED.values()))
+_WITH_SCALARS = (ops.Clip, ops.QuantizeLinear, ops.DequantizeLinear)  # an image, and then its bounds or its scaling
+_ELEMENTWISE = (ops.PRelu, *_WITH_SCALARS, *_PUBLIC, *map(type, tuned.GATED.values()))
 _POOLS = (ops.MaxPoolND, ops.GlobalAveragePool, ops.ReduceMean)
 
 
@@ -49,7 +50,7 @@ class _Layout:
 
     def conv(self, node: Matched, y: Value) -> Value | None:
         x, *weights = (each for each in node.inputs if each is not None)
-        if len(y.shape) > 4 or not all(data is not None and data.size for data in map(self._graph.constant, weights)):
+        if len(y.shape) > 4 or not all(self._graph.is_weight(w) and 0 not in w.shape for w in weights):
             return None
         if all(t.type.is_static and math.prod(t.type.static_shape) < SMALL_TENSOR for t in (x, y, *weights)):
             return None
@@ -63,8 +64,10 @@ class _Layout:
         return self._convert(ops.Concat(axis=axis), inputs, len(inputs), y)
 
     def each(self, node: Matched, y: Value) -> Value | None:
-        operands = node.inputs[: 1 if type(node.op) is ops.Clip else None]  # its bounds are scalars
+        operands = node.inputs[: 1 if type(node.op) in _WITH_SCALARS else None]
         full = list(filter(self._is_converted, operands))
+        if any(x is not None and x.type.shape not in ((), (1,)) for x in node.inputs[len(operands) :]):
+            return None
         if not full or any(len(x.shape) != len(y.shape) for x in full):
             return None
         cheap = all(self._is_cheap(x, len(y.shape)) for x in operands)

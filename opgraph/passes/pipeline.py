@@ -10,6 +10,7 @@ from opgraph import ops
 from opgraph.backends.choice import Settings, kernels_for
 from opgraph.backends.device import find_device
 from opgraph.errors import UnsupportedError, printable
+from opgraph.infer import Primitive
 from opgraph.infer.foreign import Foreign
 from opgraph.ir import Program
 from opgraph.passes.activations import recognise_activations
@@ -17,6 +18,7 @@ from opgraph.passes.attention import recognise_attention
 from opgraph.passes.batch_norm import fold_batch_norm
 from opgraph.passes.fold import fold_constants
 from opgraph.passes.fuse import fuse_elementwise
+from opgraph.passes.halves import widen_halves
 from opgraph.passes.inline import inline_expansions
 from opgraph.passes.layout import keep_channels_last
 from opgraph.passes.moves import simplify_moves, uncover_transposes
@@ -24,12 +26,14 @@ from opgraph.passes.nest import nest_chains
 from opgraph.passes.norms import recognise_norms
 from opgraph.passes.products import absorb_epilogues, make_linear
 from opgraph.passes.prune import prune
+from opgraph.passes.quantized import absorb_quantization, keeps_packed, spell_quantized
 from opgraph.passes.redundant import remove_redundant
 from opgraph.passes.rewriting import Rewriter
 from opgraph.passes.target import DeviceTarget
 
 PASSES = (
     remove_redundant,
+    spell_quantized,
     make_linear,  # before folding, which would copy the weights that are read through a Transpose
     fold_constants,
     fold_batch_norm,
@@ -40,6 +44,8 @@ PASSES = (
     make_linear,
     keep_channels_last,
     absorb_epilogues,
+    absorb_quantization,
+    widen_halves,
     simplify_moves,
     fuse_elementwise,
     nest_chains,
@@ -48,14 +54,18 @@ PASSES = (
 
 def lower(program: Program, settings: Settings, passes: Sequence[Callable[[Rewriter], None]] = PASSES) -> Program:
     """The program that the executor runs: with expansions inlined and, if it is `tuned`, rewritten for the device."""
-    kind = find_device(settings.device).kind
+    kind, target = find_device(settings.device).kind, DeviceTarget(settings)
+
+    def keep(op: type[Primitive]) -> bool:
+        return bool(kernels_for(op.op_name, kind, settings)) or (settings.tuned and keeps_packed(target, op))
+
     program = prune(program)
     _refuse_foreign(program)
     aside = contextvars.copy_context()  # passes build graphs, none of which must become the user's latest
-    program = aside.run(inline_expansions, program, keep=lambda op: bool(kernels_for(op.op_name, kind, settings)))
+    program = aside.run(inline_expansions, program, keep)
     if not settings.tuned or not ranks_hold(program):
         return program
-    graph = Rewriter(program, DeviceTarget(settings))
+    graph = Rewriter(program, target)
     for run_pass in passes:
         aside.run(run_pass, graph)
     return graph.program()

@@ -11,14 +11,14 @@ from opgraph import ops
 from opgraph.builder import Value
 from opgraph.dtypes import FLOAT64
 from opgraph.ir import Shape
-from opgraph.ops import tuned
+from opgraph.ops import narrow, tuned
 from opgraph.passes.moves import VIEWS, permutation
-from opgraph.passes.patterns import CONSTANT, OPTIONAL, Matched, either
+from opgraph.passes.patterns import OPTIONAL, Matched, either
 from opgraph.passes.rewriting import Rewriter, rule, shaped
 
 _GEMMS, _PLAIN_GEMM = (ops.MatMul, ops.Gemm), ops.Gemm()
 _LINEAR = {transposed: tuned.Linear(transposed=transposed) for transposed in (False, True)}
-_PRODUCTS = (tuned.Linear, tuned.ChannelsLastConv)
+_PRODUCTS = (tuned.Linear, tuned.ChannelsLastConv, narrow.BlockLinear)
 _FIXED: dict[Any, dict[str, Any]] = {ops.Relu(): {"activation": "clip", "low": 0.0}} | {
     op: {"activation": name, "spelled_out": spelled_out} for (name, spelled_out), op in tuned.GATED.items()
 }
@@ -46,17 +46,20 @@ def _precisely(x: Value, shape: Shape, factor: float = 1.0, addend: Value | None
     """The constant x*factor + addend in a shape. None if it overflows, or rounds more than single precision would."""
     if factor == 1 and addend is None and x.shape == shape:
         return x
-    data: Any = x.tensor.data
+    if (data := x.tensor.data) is None:
+        return None
     exact = data.astype(FLOAT64) * factor + (0 if addend is None else np.asarray(addend.tensor.data, FLOAT64))
     rounded = exact.astype(x.dtype)
     is_precise = np.allclose(rounded.astype(FLOAT64), exact, rtol=2**-23, atol=0)
     return np.resize(rounded, shape) if is_precise else None
 
 
-@rule(lambda x, w=CONSTANT, c=OPTIONAL, swap=ops.Transpose, op=_GEMMS: op(x, either(w, swap(w)), c), shared=True)
+@rule(lambda x, w, c=OPTIONAL, swap=ops.Transpose, op=_GEMMS: op(x, either(w, swap(w)), c), shared=True)
 def _product(graph: Rewriter, x: Value, w: Value, c: Value | None, swap: Matched | None, op: Matched, y: Value) -> Any:
     gemm = op.op if type(op.op) is ops.Gemm else _PLAIN_GEMM
-    if len(w.shape) != 2 or 0 in w.shape or gemm.transA or (w := _precisely(w, w.shape, gemm.alpha)) is None:
+    if not graph.is_weight(w) or len(w.shape) != 2 or 0 in w.shape or gemm.transA:
+        return None
+    if (w := _precisely(w, w.shape, gemm.alpha)) is None:
         return None
     linear = _LINEAR[bool(gemm.transB) != bool(swap and permutation(swap) == (1, 0))]
     if c is None or not gemm.beta:
@@ -75,14 +78,15 @@ def _between_reshapes(graph: Rewriter, x: Value, flatten: Matched, linear: Match
     return linear(x, *linear.inputs[1:]) if restores and linear.inputs[3] is None else None
 
 
-@rule(lambda x, w, addend, bias=OPTIONAL, op=_PRODUCTS, add=(ops.Add, ops.Sum): add(op(x, w, bias), addend))
-def _addend(graph: Rewriter, x: Value, w: Value, bias: Value | None, addend: Value, op: Matched) -> Any:
-    if op.op.activation != "none":
+@rule(lambda addend, op=_PRODUCTS, add=(ops.Add, ops.Sum): add(op(...), addend))
+def _addend(graph: Rewriter, addend: Value, op: Matched) -> Any:
+    *factors, bias, residual = op.inputs
+    if op.op.activation != "none" or residual is not None:
         return None
     if _is_bias(graph, addend, op.output):
         total = _precisely(addend, op.output.shape[-1:], addend=bias)
-        return None if total is None else op(x, w, total)
-    return op(x, w, bias, addend) if graph.same_shape(addend.shape, op.output.shape) else None
+        return None if total is None else op(*factors, total)
+    return op(*factors, bias, addend) if graph.same_shape(addend.shape, op.output.shape) else None
 
 
 @rule(lambda op=_PRODUCTS, view=ops.Reshape, act=_ACTIVATIONS: act(either(op(...), view(op(...), ...)), ...))

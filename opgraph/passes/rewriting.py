@@ -65,6 +65,7 @@ class Rewriter(Wiring):
         self.target, self.source = target, program
         self.nodes, self.outputs = list(program.nodes), dict(program.outputs)
         self.kinds = {type(node.op) for node in self.nodes}  # of all nodes that it has had, to skip rules quickly
+        self.held_back: set[Tensor] = set()  # dequantised weights that are not to be folded yet
         self.sketch = graph_over(Sketch())  # where rules build their replacements
         self.sketch.is_in_rule = True
         checked = checked_symbols(program)
@@ -79,6 +80,12 @@ class Rewriter(Wiring):
     @functools.cached_property
     def knowledge(self) -> Knowledge:
         return Knowledge.of(self.source)
+
+    def is_weight(self, x: Value) -> bool:
+        """Whether a value is a constant, or would be if it were not held back from folding."""
+        node = self.producers.get(x.tensor) if x.tensor in self.held_back else None
+        sources = node.inputs if node else [x.tensor]
+        return all(source is None or self.constant(source) is not None for source in sources)
 
     def proves(self, truth: Truth) -> bool:
         """Whether a condition holds in every run that keeps the assumptions."""

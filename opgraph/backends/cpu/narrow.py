@@ -73,12 +73,8 @@ class _OnIntegers(WeightedProduct):
         filled[:, :, :length] = segments
         words = np.stack([filled[:, :, i::in_word] for i in range(in_word)], axis=-1).view(INT32)
         floats = np.stack([scale, np.zeros_like(scale) if bias is None else bias]).reshape(2, groups, columns)
-        rows = (
-            words.reshape(groups, -1, columns),
-            segments.sum((1, 2), INT32)[:, None],
-            floats.swapaxes(0, 1).view(INT32),
-        )
-        return pack_weights(np.concatenate(rows, axis=1), None)
+        notes = segments.sum((1, 2), INT32)[:, None], floats.swapaxes(0, 1).view(INT32)
+        return pack_weights(np.concatenate([words.reshape(groups, -1, columns), *notes], axis=1), None)
 
     def steps_of(self, length: int) -> int:
         self._length = length
