@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from opgraph.backends.cpu.native.host import Host
 from opgraph.dtypes import BFLOAT16, INT4, UINT4, limits
 
 pytestmark = pytest.mark.slow  # each compiles loops of its own
+
+emulated = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
 
 SIZES = [1, 2, 3, 5, 8, 17, 33, 70]
 RNG = np.random.default_rng(0)
@@ -190,6 +193,31 @@ def test_half_weights_stay_narrow_and_are_summed_in_float32(dtype):
     powers = np.exp((x.astype(float) @ w.astype(float) + bias.astype(float)) / 64)
     tuned, _ = results(g, feeds, "_Linear", slack=1e-3)
     assert np.mean(tuned == (powers / powers.sum(1, keepdims=True)).astype(dtype)) > 0.99  # it is rounded once
+
+
+MIXED = {
+    "bytes to floats": lambda a, b, x: (ops.Cast(to="float32")(a) - 3.5) * x,
+    "a sum of codes": lambda a, b, x: ops.QuantizeLinear()(
+        ops.Relu()(dequantized(a, np.float32(0.5), np.uint8(7)) + dequantized(b, np.float32(0.25), np.int8(-9))),
+        np.float32(0.5),
+        np.int8(-100),
+    ),
+    "any float to a code": lambda a, b, x: ops.QuantizeLinear()(x, np.float32([0.03]), np.uint8([100])),
+    "float16 rounds each step": lambda a, b, x: (ops.Cast(to="float16")(x) + 1000) * 60 - 60_000,
+    "so does bfloat16": lambda a, b, x: ops.Cast(to="float32")(ops.Cast(to=BFLOAT16)(x) + 64 - 64),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu-emulated", marks=emulated)])
+@pytest.mark.parametrize("case", MIXED)
+def test_chains_of_mixed_dtypes_are_exact(case, device):
+    x = floats(67, 77) * 4
+    x[0, :6] = np.nan, np.inf, -np.inf, 1e30, -0.0, 0.045
+    g, feeds = graph_of(MIXED[case], codes("uint8", 67, 77), codes("int8", 67, 1), x)
+    tuned = og.compile(g, device=device)
+    np.testing.assert_array_equal(tuned.run(feeds)["y"], og.compile(g, tuned=False).run(feeds)["y"], strict=True)
+    assert steps(g) == ["_Fused"]
+    assert re.search(": (numba|cuda) on", tuned.explain())
 
 
 def test_a_cast_to_a_half_float_still_rounds():

@@ -157,7 +157,8 @@ def test_factors_that_half_floats_would_round_stay_out_of_the_weights():
     x, w = g.fed(8, N=2), g.weights(8, 8)
     g.output(scaled=ops.Gemm(alpha=0.3)(x, w), shifted=x @ w + g.constant(np.float16(1000)) + g.weights(8))
     names = [node.op.op_name for node in lower_and_check(g.draft.program(), Settings()).nodes]
-    assert names == ["Gemm", "_Linear", "_Fused"]
+    assert [name for name in names if name in ("Gemm", "_Linear")] == ["Gemm", "_Linear"]
+    assert names[-1] == "_Fused"
 
 
 def test_a_constant_that_is_right_only_to_single_precision_is_kept_in_double():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from opgraph.dtypes import BOOL, FLOATS, DType
+from opgraph.dtypes import BOOL, FLOAT32, FLOATS, DType
 from opgraph.ir import Node, Tensor
 from opgraph.ops.fused import Fused
 
@@ -71,7 +71,13 @@ _PREDICATES = {
     "Not": "{0} == 0",
 }
 # These take any dtype that their operator does. Each result is converted to its own dtype, which is all of a Cast.
-UNTYPED = {**_PREDICATES, "Cast": "{0}", "Where": "where({0}, {1}, {2})"}
+UNTYPED = {**_PREDICATES, "Cast float": "{0}", "Cast other": "{0}", "Where": "where({0}, {1}, {2})"}
+# Between float32 and bytes, by one scale and one zero point.
+SCALINGS = {
+    "QuantizeLinear uint8": "quantized({0}, {1}, {2}, 0, 255)",
+    "QuantizeLinear int8": "quantized({0}, {1}, {2}, -128, 127)",
+    **dict.fromkeys(["DequantizeLinear uint8", "DequantizeLinear int8"], "({0} - {2}) * {1}"),
+}
 INTEGER_EXPRESSIONS = {
     "Add integer": "wrapping({0}) + {1}",
     "Sub integer": "wrapping({0}) - {1}",
@@ -84,10 +90,12 @@ INTEGER_EXPRESSIONS = {
 ALL_EXPRESSIONS = {
     **EXPRESSIONS,
     **UNTYPED,
+    **SCALINGS,
     **INTEGER_EXPRESSIONS,
     **{name: name.lower() + "({0})" for name in ("Sin", "Cos", "Log", "Floor", "Ceil")},
 }
 _NAMES = {form.split()[0] for form in ALL_EXPRESSIONS} - {"clip"}
+_RESULT_LIKE = {"Where": 1, "DequantizeLinear": 1, "QuantizeLinear": 2}  # the input whose dtype it has, if not 0
 _ATTRIBUTE = re.compile(r"{([a-z]+)}")
 
 
@@ -97,7 +105,7 @@ def form_of(node: Node, number: Callable[[Tensor | None], float | None]) -> str 
     if name not in _NAMES:
         return None
     form = name if name in ALL_EXPRESSIONS else f"{name} {_variant(node, number)}"
-    if form not in UNTYPED and any(x and x.type.dtype not in FLOATS for x in node.inputs[:1]):
+    if form not in UNTYPED and form not in SCALINGS and any(x and x.type.dtype not in FLOATS for x in node.inputs[:1]):
         form += " integer"
     return form if form in ALL_EXPRESSIONS else None
 
@@ -106,6 +114,10 @@ def _variant(node: Node, number: Callable[[Tensor | None], float | None]) -> obj
     match node.op.op_name:
         case "Clip":
             return " ".join(name for name, bound in zip(("low", "high"), node.inputs[1:]) if bound)
+        case "Cast":
+            return "float" if node.op.to in FLOATS else "other"
+        case "QuantizeLinear" | "DequantizeLinear":
+            return _scaled_codes(node)
         case "Pow":
             return number(node.inputs[1])
         case "Gelu" | "_Gelu" | "GeGLU":
@@ -113,6 +125,16 @@ def _variant(node: Node, number: Callable[[Tensor | None], float | None]) -> obj
         case "LeakyRelu" | "Swish" | "SwiGLU":
             return "positive" if node.op.alpha > 0 else None
     return len(node.inputs)
+
+
+def _scaled_codes(node: Node) -> DType | None:
+    """The dtype of the codes, if one scale and one zero point turn them into float32, or come from it."""
+    (x, scale, zero), [y] = node.inputs, node.outputs
+    if x is None or scale is None or zero is None or not x.type.shape:
+        return None
+    is_single = {scale.type.shape, zero.type.shape} <= {(), (1,)}
+    dtypes = {x.type.dtype, y.type.dtype, scale.type.dtype, getattr(node.op, "precision", 0) or FLOAT32}
+    return zero.type.dtype if is_single and dtypes == {FLOAT32, zero.type.dtype} else None
 
 
 @attrs.frozen(cache_hash=True)
@@ -146,6 +168,6 @@ def value_dtypes(op: Fused, inputs: Iterable[DType]) -> tuple[DType, ...]:
     """The dtype of each of a chain's values, given those of its inputs."""
     found = list(inputs)
     for link in op.links:
-        like = found[link.operands[link.form == "Where"] or 0]
+        like = found[link.operands[_RESULT_LIKE.get(link.op.op_name, 0)] or 0]
         found.append(BOOL if link.form in _PREDICATES else getattr(link.op, "to", like))
     return tuple(found)

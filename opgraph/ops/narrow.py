@@ -84,10 +84,10 @@ class Quantized(Epilogue):
 
 
 @register_op("_QuantizedLinear")
-class QuantizedLinear(Quantized, Linear):
+class QuantizedLinear(Quantized, Linear):  # type: ignore[misc]
     """`_Linear` on integers."""
 
 
 @register_op("_QuantizedConv")
-class QuantizedConv(Quantized, ChannelsLastConv):
+class QuantizedConv(Quantized, ChannelsLastConv):  # type: ignore[misc]
     """`_Conv` on integers. The padding stands for 0."""

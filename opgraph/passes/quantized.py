@@ -23,7 +23,7 @@ from opgraph.passes.rewriting import Rewriter, rule
 from opgraph.passes.target import Target
 
 _DQ, _Q = ops.DequantizeLinear, ops.QuantizeLinear
-_ON_INTEGERS = {tuned.Linear: narrow.QuantizedLinear, tuned.ChannelsLastConv: narrow.QuantizedConv}
+_ON_INTEGERS: dict[type, Any] = {tuned.Linear: narrow.QuantizedLinear, tuned.ChannelsLastConv: narrow.QuantizedConv}
 _PRODUCTS, _QUANTIZED = tuple(_ON_INTEGERS), tuple(_ON_INTEGERS.values())
 _LONGEST_SUM = 2**31 // 255**2  # any longer could overflow int32, which the floats that it stands for would not
 _FEWEST_CHANNELS = 4  # in a group of a convolution. With fewer, floats are faster
@@ -43,7 +43,7 @@ def spell_quantized(graph: Rewriter) -> None:
         normalised = {node.inputs[0] for node in graph.nodes if type(node.op) is ops.BatchNormalization}
         for node in graph.nodes:  # a BatchNormalization is folded into float weights, which gains more
             if type(node.op) in (ops.MatMul, ops.Gemm, ops.Conv) and node.outputs[0] not in normalised:
-                _hold_back(graph, *node.inputs[:2], is_conv=type(node.op) is ops.Conv)
+                _hold_back(graph, node.inputs[0], node.inputs[1], is_conv=type(node.op) is ops.Conv)
 
 
 def absorb_quantization(graph: Rewriter) -> None:
@@ -116,7 +116,7 @@ def _rescaled(graph: Rewriter, x_scale: Value | None, w_scale: Value, product: M
     """Dynamic quantisation: the integer sums times both scales."""
     x, w, x_zero, w_zero = product.inputs
     after = len(y.shape) - 2 if type(product.op) is ops.ConvInteger else 0  # axes after that of the columns
-    shape = np.shape(graph.constant(w_scale))
+    shape = w_scale.type.static_shape
     is_by_column = np.prod(shape) == 1 or (len(shape) > after and np.prod(shape) == shape[-1 - after])
     if not _is_one(x_scale) or not _is_one(x_zero) or not is_by_column or len(y.shape) != len(product.output.shape):
         return None
@@ -229,7 +229,7 @@ def _on_blocks(graph: Rewriter, x: Value, weights: Matched, product: Matched) ->
     unsigned[:, :depth] = _unsigned(codes.T if axis else codes, lowest)
     bits = 4 if codes.dtype in NIBBLES else 8
     w = (_two_in_a_byte(unsigned) if bits == 4 else unsigned).reshape(*scales.shape, -1)
-    epilogue = {field.name: getattr(product.op, field.name) for field in attrs.fields(tuned.Epilogue)}
+    epilogue = attrs.asdict(product.op, filter=lambda field, _: field.name != "transposed")
     op = narrow.BlockLinear(depth=depth, bits=bits, **epilogue)
     return op(x, w, scales, _unsigned(zeros, lowest), *product.inputs[2:])
 
@@ -259,5 +259,5 @@ def _one_in_a_byte(packed: Any, bits: int) -> HostArray:
     return codes.reshape(*packed.shape[:-1], -1)
 
 
-def _two_in_a_byte(codes: HostArray) -> HostArray:
+def _two_in_a_byte(codes: HostArray) -> Any:
     return codes[..., ::2] | codes[..., 1::2] << 4

@@ -21,7 +21,7 @@ def make_schedule(program: Program, settings: Settings, compile: Callable[[Progr
     _keep_out_of_arena(parts)
     last_part = {thing: part for part in parts for thing in _mentioned(part)}
     last_part.update(dict.fromkeys([*placed.feeds, *placed.results], parts[-1]))
-    segments, done = [], list[Buffer | Tensor]()
+    segments, done = list[Segment](), list[Buffer | Tensor]()
     for part in parts:
         # Only until a run has settled a size, or could break an assumption, are equal formulas sure to be equal sizes.
         segments.append(_segment(part, done, formulas_hold=not segments and not program.assumptions))

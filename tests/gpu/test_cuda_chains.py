@@ -6,7 +6,8 @@ import pytest
 import opgraph as og
 from opgraph import dtypes, ops
 from opgraph.backends.choice import Settings
-from opgraph.backends.expressions import ALL_EXPRESSIONS, EXPRESSIONS, code_of, value_dtypes
+from opgraph.backends.cpu.fused import Chain as CpuChain
+from opgraph.backends.expressions import ALL_EXPRESSIONS, code_of, value_dtypes
 from opgraph.backends.gpu.kernels import base
 from opgraph.backends.gpu.kernels.fused import generate
 from opgraph.passes.pipeline import lower
@@ -75,7 +76,7 @@ def test_a_chain_gives_what_its_nodes_give(gpu, network, dtype, kernel):
 def test_the_cases_cover_the_forms_that_only_cuda_has(gpu):
     graphs = [graph_of(integers, pairs(dtypes.INT64)), graph_of(floats, pairs(dtypes.FLOAT32))]
     forms = {link.form for g in graphs for node in chains(g, gpu.name) for link in node.op.links}
-    assert forms >= ALL_EXPRESSIONS.keys() - EXPRESSIONS.keys()
+    assert forms >= ALL_EXPRESSIONS.keys() - CpuChain.forms
 
 
 @pytest.mark.slow

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from opgraph.backends.broadcasting import collapsed_axes
+from opgraph.backends.cpu.native.host import host
 from opgraph.backends.cpu.native.kernel import NativeKernel, Task, numba_kernel, strides_of
-from opgraph.backends.expressions import Code, code_of
-from opgraph.backends.kernel import TensorInfo
-from opgraph.dtypes import FLOAT32
+from opgraph.backends.expressions import EXPRESSIONS, SCALINGS, Code, code_of, value_dtypes
+from opgraph.backends.kernel import Decline, TensorInfo
+from opgraph.dtypes import FLOAT16, FLOAT32, HALVES, DType
 from opgraph.ops import ReduceMean
 from opgraph.ops.fused import Fused
+from opgraph.ops.narrow import BYTES
 from opgraph.ops.nest import Nest
 
 _UNIT = 64  # elements: whole vectors, and whole cache lines
@@ -22,10 +24,11 @@ _BLOCK = 1024  # elements that are summed in float32, before their sum joins a f
 _HEAD = """
 import numpy as np
 from opgraph.backends.cpu.loops.functions import (
-    erf, exp, gated, gelu, gelu_tanh, maximum, minimum, nan_for_minus_inf, pow_half, sigmoid, tanh
+    erf, exp, gated, gelu, gelu_tanh, maximum, minimum, nan_for_minus_inf, pow_half, quantized, sigmoid, tanh
 )
 from opgraph.backends.cpu.native.simd import (
-    LANES, absolute, inline, lane_numbers, load, load_first, loop, splat, sqrt, store, store_first, sum_lanes, where
+    LANES, absolute, as_bfloat16, as_float16, inline, lane_numbers, load, load_first, loop, splat, sqrt, store,
+    store_first, sum_lanes, to_floats, where
 )
 
 @inline
@@ -93,9 +96,21 @@ def chain(start, stop, worker, out, divisor, length, origins, axes, rank, {argum
 """
 
 
-@numba_kernel("_Fused", "_Nest", dtypes=[FLOAT32])
+@numba_kernel("_Fused", "_Nest", dtypes=[FLOAT32, *HALVES, *BYTES])
 class Chain(NativeKernel):
+    """Every value is held as float32, which holds half floats and bytes exactly."""
+
     op: Fused
+
+    forms = frozenset([*EXPRESSIONS, *SCALINGS, "Cast float"])  # what it offers to the pass that makes the chains
+
+    def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        super().init(inputs, outputs)
+        self._dtypes = value_dtypes(self.op, (x.dtype for x in inputs))
+        if FLOAT16 in self._dtypes and not host().converts_float16:
+            raise Decline("this processor cannot convert float16")
+        if outputs[0].dtype in BYTES and getattr(self.op, "total", None):
+            raise Decline("a sum of bytes wraps around")
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         [y], (code, constants), op = outputs, code_of(self.op), self.op
@@ -120,20 +135,24 @@ class Chain(NativeKernel):
         axes = np.array(outer or [[1] * (1 + len(inputs))], np.int64)
         arguments = (y, first, length, np.array(origins, np.int64), axes, len(axes), *inputs, *constants)
         cost = terms * (sum(moving) + len(op.links))
-        return [Task("fused:chain", units, cost, arguments, source=_source(template, code, tuple(moving)))]
+        source = _source(template, code, tuple(moving), self._dtypes)
+        return [Task("fused:chain", units, cost, arguments, source=source)]
 
 
 @functools.lru_cache(maxsize=256)
-def _source(template: str, code: Code, moving: tuple[int, ...]) -> str:
+def _source(template: str, code: Code, moving: tuple[int, ...], dtypes: tuple[DType, ...]) -> str:
     """`moving` tells the inputs that advance along a row from those that have one value for all of it."""
     inputs, constants = range(code.inputs), [f"c{number}" for number in range(code.constants)]
+
+    roundings = [f"as_{dtype}" if dtype in HALVES else "" for dtype in dtypes[code.inputs :]]
+    links = zip(roundings, (assignment.split(" = ") for assignment in code.assignments))
 
     def operands(read: str) -> str:
         return ", ".join([*[read.format(k) if moving[k] else f"x{k}" for k in inputs], *constants])
 
     return (_HEAD + template).format(
         parameters=", ".join([*[f"v{k}" for k in inputs], *constants]),
-        assignments="; ".join(code.assignments),
+        assignments="; ".join(f"{name} = {rounding}({value})" for rounding, (name, value) in links),
         result=code.result,
         arguments=", ".join([*[f"p{k}" for k in inputs], *[f"given_{name}" for name in constants]]),
         splat_constants="; ".join(f"{name} = splat(np.float32(given_{name}))" for name in constants),
@@ -143,9 +162,9 @@ def _source(template: str, code: Code, moving: tuple[int, ...]) -> str:
         first_offsets="; ".join(f"o{k} = origins[{k}]" for k in inputs),
         add_offsets="; ".join(f"o{k} += index * axis[{k + 1}]" for k in inputs),
         start_row="; ".join(
-            f"x{k} = p{k} + (o{k} + column)" if moving[k] else f"x{k} = splat(p{k}[o{k}])" for k in inputs
+            f"x{k} = p{k} + (o{k} + column)" if moving[k] else f"x{k} = splat(np.float32(p{k}[o{k}]))" for k in inputs
         ),
-        whole_operands=operands("load(x{}, i)"),
-        last_operands=operands("load_first(x{}, whole, count - whole)"),
+        whole_operands=operands("to_floats(load(x{}, i))"),
+        last_operands=operands("to_floats(load_first(x{}, whole, count - whole))"),
         next_row="; ".join(f"o{k} += axes[{k + 1}]" for k in inputs),
     )

@@ -11,9 +11,10 @@ from opgraph import ops
 from opgraph.backends.cpu.native.kernel import NativeKernel, Static, Task, numba_kernel, strides_of
 from opgraph.backends.kernel import Decline, TensorInfo
 from opgraph.dtypes import BOOL, FLOAT32
+from opgraph.ops.narrow import BYTES
 
 
-@numba_kernel("Transpose", dtypes=[FLOAT32])
+@numba_kernel("Transpose", dtypes=[FLOAT32, *BYTES])
 class Transpose(NativeKernel):
     smallest = 1 << 14
 

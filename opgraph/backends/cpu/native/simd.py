@@ -256,6 +256,17 @@ def _converter(wanted: Any) -> Function:
 to_floats, widen = _converter(types.float32), _converter(types.int32)  # (vector): the same numbers, in 32 bits
 
 
+def _rounder(half: Pointer) -> Function:
+    @builtin
+    def rounded(vector: Any) -> Any:
+        return vector, lambda c, b, s, args: decode(b, half, encode(b, half, args[0]))
+
+    return rounded
+
+
+as_float16, as_bfloat16 = _rounder(Pointer("float16")), _rounder(Pointer("bfloat16"))  # (vector): rounded to that
+
+
 def _splatter(lanes: int) -> Function:
     @builtin
     def splat(scalar: Any) -> Any:

@@ -24,6 +24,12 @@ template <class T> __device__ inline T gelu_tanh(T x) {
     return gated(x, sigmoid(T(1.5957691216057308) * x * (1 + T(0.044715) * x * x)));
 }
 
+// What QuantizeLinear gives, as a float from `low` to `high`. NaN gives 0.
+__device__ inline f32 quantized(f32 x, f32 scale, f32 origin, f32 low, f32 high) {
+    f32 code = rintf(x / scale) + origin;
+    return is_nan(code) ? 0 : minimum(maximum(code, low), high);
+}
+
 // An integer as the unsigned one in which its sums and products wrap around.
 template <class T> __device__ inline typename Choose<sizeof(T) == 8, u64, u32>::type wrapping(T x) { return x; }
 
