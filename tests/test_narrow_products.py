@@ -213,7 +213,7 @@ MIXED = {
 def test_chains_of_mixed_dtypes_are_exact(case, device):
     x = floats(67, 77) * 4
     x[0, :6] = np.nan, np.inf, -np.inf, 1e30, -0.0, 0.045
-    g, feeds = graph_of(MIXED[case], codes("uint8", 67, 77), codes("int8", 67, 1), x)
+    g, feeds = graph_of(MIXED[case], codes("uint8", 67, 77), codes("int8", 67, 77), x)
     tuned = og.compile(g, device=device)
     np.testing.assert_array_equal(tuned.run(feeds)["y"], og.compile(g, tuned=False).run(feeds)["y"], strict=True)
     assert steps(g) == ["_Fused"]
