@@ -364,13 +364,17 @@ class _Writer:
         proto.overload = function.overload
 
     def _own(self, node: Node) -> NodeProto:
-        """Defaults are written too, so that the file keeps its meaning if they change."""
+        """Defaults are written too, so that the file keeps its meaning if they change.
+
+        onnxruntime's do not change, and its older releases refuse the attributes that came later.
+        """
         domain, _, op_type = node.op.op_name.rpartition("::")
         attributes = []
         for field in attrs.fields(type(node.op)):
             value = getattr(node.op, field.name)
+            goes_unsaid = value == field.default if is_onnxruntimes(type(node.op)) else value is field.default is None
             try:
-                if field.init and not (value is None and field.default is None):
+                if field.init and not goes_unsaid:
                     attributes.append(write_attribute(field.name, value))
             except TypeError as error:
                 if value is not field.default:

@@ -151,6 +151,22 @@ class Attention(Primitive):
         return joined(0, dcapped), dmask
 
 
+@register_op("_PackedAttention")
+class PackedAttention(Primitive):
+    """`_Attention` of the three thirds of qkv[batch, length, 3 * heads * size], as [batch, length, heads * size]."""
+
+    heads: int
+    scale: float = 1.0
+
+    dtypes = {"qkv": FLOATS, "mask": "qkv"}
+
+    def infer_shape(self, ctx: Context, qkv: Operand, mask: Operand | None = None) -> Shape:
+        require_rank(ctx, qkv, 3)
+        batch, _, length, size = by_head(ctx, qkv, 3 * self.heads, "heads")
+        require_broadcasts_to(ctx, mask, (batch, self.heads, length, length))
+        return batch, length, self.heads * size
+
+
 @register_op("RotaryEmbedding")
 class RotaryEmbedding(Primitive):
     """Turns pairs of features in each head by angles that depend on the token's position.

@@ -9,9 +9,10 @@ from typing import Any
 
 from opgraph import dims, ops
 from opgraph.builder import Value
+from opgraph.ops.attention import PackedAttention
 from opgraph.ops.tuned import Rotary, ScaledAttention
 from opgraph.passes.moves import permutation, permuted
-from opgraph.passes.patterns import NUMBER, Matched, either
+from opgraph.passes.patterns import NUMBER, OPTIONAL, Matched, either
 from opgraph.passes.rewriting import Rewriter, Rule, rule
 
 _RANK = 4
@@ -20,6 +21,8 @@ _SCALE_RANGE = 1e6  # a larger factor, applied at another moment, could overflow
 
 def recognise_attention(graph: Rewriter) -> None:
     graph.apply(_attention, *_OPERANDS, _shared_heads, _transposed_result, _rotary, _transposed_rotary)
+    if ops.Split in graph.kinds:
+        graph.apply(_packed)
 
 
 def _scale(*factors: tuple[float | None, float | None]) -> float | None:
@@ -110,6 +113,33 @@ def _shared_heads(graph: Rewriter, q: Value, k: Value, v: Value, op: Matched) ->
         return op(q, keys, values, *rest, kv_num_heads=None) if rest[1] is None else None  # no past keys
     heads_stay = op.op.k_perm[:2] == op.op.v_perm[:2] == (0, 1)
     return op(q, keys, values, *rest, share=op.op.share * n) if heads_stay else None
+
+
+def _unpacked(
+    q: Value, k: Value, v: Value, mask: Any = OPTIONAL, op: Any = ScaledAttention,
+    a: Any = ops.Reshape, b: Any = ops.Reshape, c: Any = ops.Reshape, join: Any = ops.Reshape,
+) -> Any:  # fmt: skip
+    return join(op(a(q, ...), b(k, ...), c(v, ...), mask), ...)
+
+
+@rule(_unpacked)
+def _packed(graph: Rewriter, q: Value, k: Value, v: Value, mask: Value | None, op: Matched, y: Value) -> Any:
+    """Queries, keys and values that a Split takes from one product are read where they lie."""
+    split, parts = graph.producers.get(q.tensor), (q.tensor, k.tensor, v.tensor)
+    if not split or type(split.op) is not ops.Split or split.outputs != parts or not graph.may_touch(split):
+        return None
+    by_token, shape = (0, 2, 1, 3), op.output.shape
+    usual = ScaledAttention(scale=op.op.scale, q_perm=by_token, k_perm=(0, 2, 3, 1), v_perm=by_token, out_perm=by_token)
+    if op.op != usual or split.op.axis not in (2, -1) or not graph.is_exact or not isinstance(heads := shape[2], int):
+        return None
+    joined = (*shape[:2], heads * shape[3])
+    if not all(graph.same_shape(x.shape, shape) for x in op.inputs[:3]):
+        return None
+    if not all(graph.same_shape(x.shape, joined) for x in (q, k, v, y)):
+        return None
+    if not graph.target.is_tuned(PackedAttention.op_name, y.dtype):  # a tuned `_Attention` is worth the Split
+        return None
+    return PackedAttention(heads=heads, scale=op.op.scale)(Value(graph.sketch, split.inputs[0]), mask)
 
 
 def _spelled_rotary(

@@ -20,7 +20,9 @@ def remove_redundant(graph: Rewriter) -> None:
         return graph.is_exact and graph.same_shape(a, b)
 
     def identity(tensor: Tensor | None) -> Hashable:
-        """Small constants count as equal by their contents, since exporters write each anew."""
+        """Small constants count as equal by their contents, since exporters write each anew. So do formulas."""
+        if tensor and tensor.data is None and tensor.elements is not None and tensor.is_known and graph.is_exact:
+            return tensor.type, *map(str, tensor.elements.flat)
         data = graph.constant(tensor)
         return tensor if data is None or data.size > MAX_ELEMENTS else (data.dtype, data.shape, data.tobytes())
 

@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterator
 
 from opgraph import ops
-from opgraph.backends.array.common import array_kernel, check_indices, widened
+from opgraph.backends.array.common import array_kernel, check_indices, in_float32, widened
+from opgraph.backends.array.tuned import scaled_attention
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.dtypes import BOOL, FLOAT64
 from opgraph.errors import KernelError
+from opgraph.ops.attention import PackedAttention
+from opgraph.ops.tuned import ScaledAttention
 
 
 def _split_heads(x: Array, heads: int | None) -> Array:
@@ -116,6 +119,14 @@ def attention(
     y = _weighted_values(xp, scores, v)
     show(3)
     return [_join_heads(y, rank).astype(q.dtype, copy=False), k, v, *shown][:outputs]
+
+
+@array_kernel("_PackedAttention")
+@in_float32
+def packed_attention(xp: ArrayModule, op: PackedAttention, qkv: Array, mask: Array | None) -> Array:
+    heads, count = _split_heads(qkv, 3 * op.heads), op.heads
+    q, k, v = (heads[:, start : start + count] for start in range(0, 3 * count, count))
+    return _join_heads(scaled_attention(xp, ScaledAttention(scale=op.scale), q, k.swapaxes(2, 3), v, mask), 3)
 
 
 def _rows(xp: ArrayModule, stream: Stream, table: Array, positions: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Tuned attention, which reads its operands in whatever order of axes they come."""
+"""Tuned attention, which reads its operands in whatever order of axes they come, and its cache."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class _Heads:
     tensor: TensorInfo
     shape: Sequence[int]
     strides: Sequence[int]
+    start: int = 0
 
     @classmethod
     def of(cls, x: TensorInfo, perm: Iterable[int], heads: int | None = None) -> _Heads:
@@ -60,7 +61,7 @@ class _Attending(NativeKernel):
         if not (keys and depth and y.tensor.size) or q.strides[3] != 1 or y.strides[3] != 1 or mask_shape[3] != keys:
             raise Decline("it needs contiguous rows, and none empty, in q, the mask and the output")
         steps = [*q.strides[:2], *k.strides[:2], *v.strides[:2], *mask_strides[:2], *y.strides[:2]]
-        table = np.array([heads, heads // k.shape[1], *steps])
+        table = np.array([heads, heads // k.shape[1], *steps, k.start, v.start])
         bias, flags = (mask, None) if mask and mask.dtype == FLOAT32 else (None, mask)
         operands = (q.tensor, k.tensor, v.tensor, bias or q.tensor, flags or _NO_FLAGS, y.tensor, table)
         options = (bias is not None, flags is not None, horizon, guard, float(scale))
@@ -92,6 +93,30 @@ class Recognised(_Attending):
             raise Decline("its operands are broadcast")
         guard = words.NAN_TO_ZERO if op.nan_to_zero else words.UNGUARDED
         return [self.attend(q, k, v, inputs[3], y, op.scale, guard, keys)]
+
+
+@numba_kernel("_PackedAttention", dtypes=[FLOAT32])
+class Packed(_Attending):
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (qkv, mask), heads = inputs, self.op.heads
+
+        def part(index: int, perm: Sequence[int]) -> _Heads:
+            whole = _Heads.of(qkv, perm, 3 * heads)
+            return _Heads(qkv, (whole.shape[0], heads, *whole.shape[2:]), whole.strides, index * qkv.shape[2] // 3)
+
+        q, k, v = map(part, range(3), (_IN_ORDER, _KEYS_LAST, _IN_ORDER))
+        y = _Heads.of(outputs[0], _IN_ORDER, heads)
+        return [self.attend(q, k, v, mask, y, self.op.scale, words.UNGUARDED, qkv.shape[1])]
+
+
+@numba_kernel("_Appended", dtypes=[FLOAT32])
+class Appended(NativeKernel):
+    is_layer = True
+
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        (new, starts, _, old), [y] = inputs, outputs
+        sizes = (*new.shape[1:], old.shape[2] if old else 0, y.shape[2])
+        return [Task("cache:append", y.shape[0] * y.shape[1], y.size, (new, starts, old or new, y, *sizes))]
 
 
 @numba_kernel("Attention", dtypes=[(FLOAT32, FLOAT32, FLOAT32, mask) for mask in (FLOAT32, BOOL)])

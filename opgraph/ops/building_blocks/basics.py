@@ -119,8 +119,17 @@ def at_full_precision(rule: _Rule) -> _Rule:
     return cast(_Rule, widened)
 
 
+def cast_to(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else apply("Cast", x, to=dtype)
+
+
 def cast_like(x: Value, like: Value) -> Value:
-    return x if x.dtype == like.dtype else apply("Cast", x, to=like.dtype)
+    return cast_to(x, like.dtype)
+
+
+def plus(x: Value, addend: Value | None) -> Value:
+    """x plus an input that may have been left out."""
+    return x if addend is None else x + addend
 
 
 def expand_like(x: Value, like: Value) -> Value:

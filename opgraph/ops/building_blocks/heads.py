@@ -1,4 +1,4 @@
-"""Moves between the layouts of attention heads, as nodes. Gradient rules are written with them."""
+"""Moves between the layouts of attention heads, as nodes. Gradient rules and expansions are written with them."""
 
 from __future__ import annotations
 
@@ -26,3 +26,23 @@ def stack_heads(x: Value, keys: Value) -> Value:
     if known(x, heads == shared):
         return x
     return reshaped(x, batch, shared, heads // shared * length, size)
+
+
+def merged_heads(x: Value) -> Value:
+    """[batch, heads, length, size] as [batch, length, heads * size]."""
+    batch, heads, length, size = x.shape
+    return reshaped(apply("Transpose", x, perm=(0, 2, 1, 3)), batch, length, heads * size)
+
+
+def per_head_product(a: Value, b: Value, swapped: bool = False, repeats: bool = True) -> Value:
+    """a @ b, where several heads of a may share each one of b, whose last two axes may have to be `swapped` first.
+
+    With `repeats`, the heads of b are repeated as exporters do it, which the tuned attention takes in at no cost.
+    """
+    (batch, heads, rows, _), (_, shared, *matrix) = a.shape, b.shape
+    if repeats and not known(a, heads == shared):
+        copies = apply("Expand", apply("Unsqueeze", b, [2]), [1, 1, heads // shared, 1, 1])
+        b = reshaped(copies, batch, heads, *matrix)
+    stacked = stack_heads(a, b)
+    y = stacked @ (apply("Transpose", b, perm=(0, 1, 3, 2)) if swapped else b)
+    return y if stacked is a else reshaped(y, batch, heads, rows, y.shape[3])

@@ -77,14 +77,15 @@ def _or_zeros(sums: Vec, factor: float) -> Vec:
 def _offsets(heads: Ptr, number: int) -> tuple[int, int, int, int, int]:
     """Where a head starts in q, k, v, the mask and y.
 
-    `heads` has their number in a batch item, how many share one of k and v, and each tensor's batch and head strides.
+    `heads` has their number in a batch item, how many share one of k and v, each tensor's batch and head strides, and
+    where the first heads of k and v start.
     """
     item, head = number // heads[0], number % heads[0]
     shared = head // heads[1]
     return (
         item * heads[2] + head * heads[3],
-        item * heads[4] + shared * heads[5],
-        item * heads[6] + shared * heads[7],
+        item * heads[4] + shared * heads[5] + heads[12],
+        item * heads[6] + shared * heads[7] + heads[13],
         item * heads[8] + head * heads[9],
         item * heads[10] + head * heads[11],
     )
