@@ -101,6 +101,20 @@ def test_each_unknown_has_its_node_and_its_cause(command):
     assert "(Squeeze)  data-dependent" in command("infer", DATA / "pitfalls/squeeze_without_axes.onnx")
 
 
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        (" ".join(f"t{i + 1} = Tile(t{i}, n{i}) n{i + 1} = Shape(t{i + 1})" for i in range(9)), "past a limit"),
+        ("a = Cast<to=1>(n0) b = Sin(a) c = Cast<to=7>(b) t9 = Tile(t0, c)", "no formula"),
+        ("c = Cast<to=7>(one) t9 = Tile(t0, c)", "data-dependent"),
+        ("a = NonZero(t0) b = Shape<start=1>(a) c = Mul(b, n0) t9 = Tile(t0, c)", "data-dependent"),
+    ],
+)
+def test_only_what_data_can_change_is_called_data_dependent(command, nodes, cause):
+    path = model(f"(float[N] t0, float[1] one) => (float[] t9) {{ n0 = Shape(t0) {nodes} }}")
+    assert {u["cause"] for u in json.loads(command("infer", path, "--json"))["unknowns"]} == {cause}
+
+
 def test_names_stay_text(command):
     proto = parse(ADD)
     proto.graph.output[0].name = proto.graph.node[1].output[0] = "[bold]\x1b[2J\né"

@@ -21,11 +21,12 @@ _MOST_NAMED = 8  # operands in a message
 class Context:
     """The first argument of a rule."""
 
-    __slots__ = ("knowledge", "node", "outputs", "unknowns", "wanted")
+    __slots__ = ("is_past_limit", "knowledge", "node", "outputs", "unknowns", "wanted")
 
     def __init__(self, knowledge: Knowledge, node: str, outputs: int | None) -> None:
         self.knowledge, self.node = knowledge, node
         self.outputs = outputs  # how many outputs the caller asked for, if it did
+        self.is_past_limit = False  # see `Node`
         self.unknowns: list[str] = []
         self.wanted: list[Tensor] = []
 

@@ -25,6 +25,8 @@ from opgraph.ir.types import MAX_RANK
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+TOO_LONG = "its formula is too long"
+
 
 def infer_node(
     knowledge: Knowledge,
@@ -94,7 +96,7 @@ def _infer_outputs(ctx: Context, node: Node, operands: Sequence[Operand | None])
     else:
         _by_expansion(ctx, node, operands)
     if ctx.unknowns or ctx.wanted or not complete or any(tensor.type.shape is None for tensor in node.outputs):
-        node.is_settled = False
+        node.is_settled, node.is_past_limit = False, ctx.is_past_limit
         node.unknowns = tuple(ctx.unknowns)
         node.wanted = tuple(index for index, tensor in enumerate(node.inputs) if tensor in ctx.wanted)
 
@@ -103,8 +105,8 @@ def _by_rule(ctx: Context, op: Primitive, operands: Sequence[Operand | None]) ->
     types, several = _infer_types(ctx, op, operands)
     try:
         answer = op.infer_shape(ctx, *operands)
-    except (RankUnknown, TooLongError):  # resize runs the rule again, on plain ints
-        answer = None
+    except (RankUnknown, TooLongError) as error:  # resize runs the rule again, on plain ints
+        answer, ctx.is_past_limit = None, isinstance(error, TooLongError)
     if answer is not None and several and not (isinstance(answer, tuple | list) and len(answer) == len(types)):
         ctx.fail(f"infer_type gave {len(types)} dtypes, so infer_shape must give as many shapes, not {answer!r}")
     shapes = [None] * len(types) if answer is None else answer if several else [answer]
@@ -122,6 +124,7 @@ def _by_expansion(ctx: Context, node: Node, operands: Sequence[Operand | None]) 
         if not isinstance(error, TooLongError) and not isinstance(error.__cause__, RankUnknown):
             raise
         ctx.knowledge.rewind(mark)
+        ctx.is_past_limit = isinstance(error, TooLongError)
         types, _ = _infer_types(ctx, op, operands)
         node.outputs = _name_outputs(
             node.name, [TensorType(t, None) for t in types[: _count_outputs(ctx, op, len(types))]]
@@ -131,6 +134,7 @@ def _by_expansion(ctx: Context, node: Node, operands: Sequence[Operand | None]) 
     _take_outputs(ctx, node, body.outputs)
     for inner in body.nodes:
         ctx.unknowns.extend(inner.unknowns)
+        ctx.is_past_limit |= inner.is_past_limit
         ctx.wanted.extend(tensor for index in inner.wanted if (tensor := inner.inputs[index]))
 
 
@@ -182,7 +186,7 @@ def _checked(ctx: Context, shape: Any) -> Shape | None:
 def _checked_size(ctx: Context, size: Any, shape: Any) -> Size:
     if isinstance(size, Expr):
         if is_too_long(size):
-            return ctx.fresh_size(why="its formula is too long")
+            return ctx.fresh_size(why=TOO_LONG)
         size = ctx.simplify(size)
     elif isinstance(size, int | np.integer) and not isinstance(size, bool):
         size = int(size)

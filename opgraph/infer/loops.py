@@ -50,7 +50,7 @@ class Iterations:
         while True:
             self.scope = self._new_scope(body)
             if self._is_exhausted:
-                self._patterns = [None] * len(initial)
+                self._patterns, ctx.is_past_limit = [None] * len(initial), True
             self._entering = [self._instance(tensor, pattern) for tensor, pattern in zip(initial, self._patterns)]
             given = arguments(self.scope, self._entering)
             self.scope.run(body, given)

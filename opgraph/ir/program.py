@@ -49,6 +49,7 @@ class Node:
     unknowns: tuple[str, ...] = ()  # the fresh symbols that this node owns
     wanted: tuple[int, ...] = ()  # the inputs whose values the rule asked for, and which only a run can tell
     is_settled: bool = True  # formulas give all its shapes, so its rule need not run again on concrete ones
+    is_past_limit: bool = False  # a stated limit of inference kept some of its shapes from being formulas
     body: Body | None = None
     stands_for: tuple[str, ...] = ()  # the labels of the nodes that a pass joined into this one
 
@@ -103,3 +104,4 @@ class Program:
     assumptions: tuple[Requirement, ...] = ()
     unknowns: Mapping[str, Unknown] = attrs.Factory(dict)
     defaults: Mapping[str, np.ndarray[Any, Any]] = attrs.Factory(dict)  # of inputs that need not be fed
+    labels: frozenset[tuple[str, int]] = frozenset()  # inputs' axes whose formulas a file gave only as names
