@@ -55,6 +55,10 @@ class Stream:
         """
         return work(feeds)
 
+    def __opgraph_with_libraries__(self, call: Callable[[], object]) -> Callable[[], object]:
+        """Return a kernel's call that holds the libraries which it may use to the run's threads."""
+        return call
+
     def recorder(self) -> Recorder:
         """A new recorder. Only a device that records has one."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ import attrs
 
 from opgraph.backends.choice import Candidates, failure
 from opgraph.backends.device import Array, Device, Stream
-from opgraph.backends.kernel import Chosen, Decline, Join, PendingOutput, TensorInfo
+from opgraph.backends.kernel import SMALL_TENSOR, Chosen, Decline, Join, PendingOutput, TensorInfo
 from opgraph.dtypes import UINT8
 from opgraph.errors import KernelError
 from opgraph.executor.arena import Arena, aligned
@@ -174,7 +174,10 @@ class Planner:
                 offset += _room_for(type)
         stream = self._labelled.get((launch, chosen.kernel.device)) or self._label_stream(launch, chosen.kernel.device)
         operands = launch.pick(plan.arrays)
-        plan.calls[number], plan.joins[number] = bind_kernel(launch, chosen, operands, workspace, stream, self._live)
+        call, join = bind_kernel(launch, chosen, operands, workspace, stream, self._live)
+        if not join and (not chosen.is_builtin or any(map(_is_large, launch.pick(plan.infos)))):
+            call = stream.__opgraph_with_libraries__(call)  # no library splits small work among threads
+        plan.calls[number], plan.joins[number] = call, join
 
     def _label_stream(self, launch: Launch, device: Device) -> Stream:
         node = launch.step.node
@@ -210,6 +213,10 @@ class Planner:
             except Exception as another:
                 error = another
         raise plan.blame(number, error) from error
+
+
+def _is_large(info: TensorInfo | None) -> bool:
+    return info is not None and math.prod(info.shape or ()) >= SMALL_TENSOR
 
 
 def _cannot_allocate(buffer: Any, info: TensorInfo) -> KernelError:

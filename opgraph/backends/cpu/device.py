@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextvars
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from opgraph.backends.cpu.blas import BLAS_LIMITS
 from opgraph.backends.cpu.dlpack import from_dlpack
 from opgraph.backends.cpu.recycling import Recycler
 from opgraph.backends.device import Array, Device, HostArray, Stream
@@ -17,6 +19,7 @@ from opgraph.backends.gpu.feeds import home_of
 from opgraph.dtypes import DType
 from opgraph.errors import FeedError
 
+_PROCESSORS = os.cpu_count() or 1
 _LARGE = 1 << 16  # bytes; from here on, alignment and page faults cost more than the bookkeeping
 
 # NumPy keeps its error state in a context variable. Setting that directly takes a fifth of the time of np.errstate.
@@ -34,6 +37,17 @@ class CpuStream(Stream):
             return work(feeds)
         finally:
             _ERROR_STATE.reset(token)
+
+    def __opgraph_with_libraries__(self, call: Callable[[], object]) -> Callable[[], object]:
+        return functools.partial(_with_blas_limit, self.threads, call) if self.threads < _PROCESSORS else call
+
+
+def _with_blas_limit(threads: int, call: Callable[[], object]) -> None:
+    BLAS_LIMITS.add(threads)
+    try:
+        call()
+    finally:
+        BLAS_LIMITS.remove(threads)
 
 
 class CpuDevice(Device):
