@@ -29,6 +29,7 @@ class Draft:
         self.nodes: list[Node] = []
         self.outputs: dict[str, Tensor] = {}
         self.defaults: dict[str, np.ndarray[Any, Any]] = {}
+        self.labels: set[tuple[str, int]] = set()  # see `Program`
         self.tensors: dict[str, Tensor] = {}
         self.sources: dict[Expr, tuple[Tensor, int]] = {}  # for each size, the first tensor and axis to have it
         self.reserved: set[str] = set()  # names that `unused_name` must leave for later
@@ -50,6 +51,7 @@ class Draft:
             tuple(knowledge.assumptions),
             dict(knowledge.unknowns),
             dict(self.defaults),
+            frozenset(self.labels),
         )
 
     def tensor(self, name: str) -> Tensor:

@@ -45,6 +45,8 @@ def extract(copier: Copier, source: Draft, inputs: Mapping[str, Tensor], outputs
             copy = copier.copy(attrs.evolve(node, outputs=kept))
             for old, new in zip(node.outputs, copy.outputs):
                 copier.now.setdefault(old, new)
+    if not shapes:  # the nodes that stand for those rest on the formulas
+        copier.draft.labels = {(name, axis) for name, axis in source.labels if name in inputs}
     copier.keep_demands(source.knowledge.requirements)
     copier.draft.outputs.update({name: copier[tensor] for name, tensor in outputs.items()})
 

@@ -28,12 +28,19 @@ class Report:
             return [(name, str(type)) for name, type in types.items()]
 
         defaults, knowledge = self._draft.defaults, self._draft.knowledge
+        named = [
+            f"axis {axis} of {name!r} is {size}, as the model names it"
+            for name, type in self._inputs.items()
+            for axis, size in enumerate(type.shape or ())
+            if (name, axis) in self._draft.labels
+        ]
+        assumed = [*named, *knowledge.assumptions]
         return {
             "Inputs": [(*row, "has a default" * (row[0] in defaults)) for row in typed(self._inputs)],
             "Tensors": typed(self._tensors) if everything else [],
             "Outputs": typed(self._outputs),
             "Requirements": [(str(requirement),) for requirement in knowledge.requirements],
-            "Assumptions (of the formulas; a run may break them)": [(str(entry),) for entry in knowledge.assumptions],
+            "Assumptions (of the formulas; a run may break them)": [(str(entry),) for entry in assumed],
             "Unknowns": [(loss.what, f"lost at {loss.place}", loss.explanation) for loss in self._losses],
             "Summary": [(self._summary(),)],
         }

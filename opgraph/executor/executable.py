@@ -19,8 +19,9 @@ from opgraph.executor.planner import Planner
 from opgraph.executor.profile import Profile, measure
 from opgraph.executor.replay import ReplayingPlanner
 from opgraph.executor.runner import Runner
-from opgraph.executor.shapes import BrokenAssumption, Inference
+from opgraph.executor.shapes import BrokenAssumption, BrokenLabel, Inference
 from opgraph.ir import Program
+from opgraph.passes.labels import without_labels
 from opgraph.passes.pipeline import lower
 from opgraph.passes.segments import make_schedule
 from opgraph.passes.trust import trusted_assumptions, trusting
@@ -77,11 +78,12 @@ class Executable:
                 if isinstance(results[index], np.ndarray):
                     results[index] = results[index].astype(dtype)
             return results
-        except BrokenAssumption:
-            pass  # these feeds need the version that does not trust the assumptions
+        except BrokenAssumption as broken:
+            kind = type(broken)
         finally:
             self._idle.append(runner)
-        results, self._latest = self._untrusting.call(feeds), self._untrusting
+        other = self._version_for(kind)
+        results, self._latest = other.call(feeds), other
         return results
 
     def warm_up(self) -> None:
@@ -91,6 +93,8 @@ class Executable:
                 step.kernels.warm_up()
         if self._trusted:
             self._untrusting.warm_up()
+        if self._program.labels:
+            self._unlabelled.warm_up()
 
     def explain(self) -> str:
         """The latest run: each node's kernel, which declined and why, the copies between devices, and any replay."""
@@ -104,14 +108,22 @@ class Executable:
         arrays = ordered_feeds(self._program, feeds)
         try:
             return measure(self._schedule, self._inference, self._settings.threads, arrays, runs)
-        except BrokenAssumption:
-            pass
-        return self._untrusting.profile(feeds, runs)
+        except BrokenAssumption as broken:
+            kind = type(broken)
+        return self._version_for(kind).profile(feeds, runs)
+
+    def _version_for(self, broken: type[BrokenAssumption]) -> Executable:
+        return self._unlabelled if broken is BrokenLabel else self._untrusting
+
+    @functools.cached_property
+    def _unlabelled(self) -> Executable:
+        """The same graph, inferred without the formulas in its dims' names. It runs the feeds that contradict one."""
+        return Executable(without_labels(self._program), self._settings)
 
     @functools.cached_property
     def _untrusting(self) -> Executable:
         """The same graph, compiled without trusting its assumptions. It runs the feeds that break one."""
-        return Executable(self._program, self._settings, may_trust=False)
+        return Executable(attrs.evolve(self._program, labels=frozenset()), self._settings, may_trust=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from opgraph.pickling import as_of, roster_of  # few programs need it

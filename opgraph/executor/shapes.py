@@ -20,11 +20,16 @@ from opgraph.infer.folding import small_shape
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.requirements import check_requirements
 from opgraph.ir import Node, Requirement, Tensor
+from opgraph.passes.labels import breaks_a_label
 from opgraph.passes.schedule import Buffer, Schedule, Segment
 
 
 class BrokenAssumption(Exception):
     """The feeds break an assumption that the program's rewrites rest on. No kernel has run yet."""
+
+
+class BrokenLabel(BrokenAssumption):
+    """The feeds contradict a formula that was only the name of a dim."""
 
 
 @attrs.define(eq=False)
@@ -62,6 +67,8 @@ class Inference:
         except (LookupError, ZeroDivisionError):
             as_declared = False
         if not as_declared:  # the slow way, which takes unknown ranks and words the errors
+            if program.labels and breaks_a_label(program, shapes):
+                raise BrokenLabel
             sizes.take_feeds(program.inputs, dtypes, shapes)
             if not sizes.formulas_hold:  # some symbols have no value, so `check` will pass over their requirements
                 check_requirements(program, shapes)

@@ -186,6 +186,7 @@ class _Writer:
         notes.names = {name: t.name for t, name in self._names.items() if t in own and name != t.name}
         notes.outputs = {written: name for written, name in zip(outputs, draft.outputs) if written != name}
         notes.aliases += aliases
+        notes.labels = sorted(draft.labels)
         notes.requirements = stated_by_user(draft, self._names)
         notes.needs = needed_by_nodes(self._source, self._names, self._expanded)
         return [self._graph.output.add(name=name) for name in outputs]

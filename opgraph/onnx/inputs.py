@@ -46,7 +46,10 @@ def as_saved(value: ValueInfoProto) -> ValueInfoProto:
 
 
 class InputTypes:
-    """`types` has each input's type. `texts` has the file's own words for each symbol that had to be renamed."""
+    """`types` has each input's type. `texts` has the file's own words for each symbol that had to be renamed.
+
+    `labels` has the inputs' axes whose formulas are only names in the file. Not `with_formulas`, those get symbols.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class InputTypes:
         given: Mapping[str, str],
         sizes: Mapping[str, int | str],
         is_saved: bool = False,
+        with_formulas: bool = True,
     ) -> None:
         names = [value.name for value in values]
         for name in given.keys() - set(names):
@@ -63,7 +67,14 @@ class InputTypes:
                 raise ModelError(f"the input {value.name!r} has rank {rank}, past the limit of {MAX_RANK}")
         written = [dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim]
         self.texts: dict[str, str] = {}
-        self._sizes = _formulas([text for text in dict.fromkeys(written) if text not in _NO_NAME])
+        texts = [text for text in dict.fromkeys(written) if text not in _NO_NAME and (with_formulas or _is_name(text))]
+        self._sizes = _formulas(texts)
+        self.labels = {
+            (value.name, axis)
+            for value in values
+            for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+            if not is_saved and value.name not in given and dim.dim_param in self._sizes and not _is_name(dim.dim_param)
+        }
         if is_saved:  # opgraph wrote these, so none is only an odd name
             self._sizes |= {text: size for text in written if (size := _formula(text, set())) is not None}
         self._taken = set(dims.symbols_of(*self._sizes.values())).union(re.findall(r"\w+", " ".join(given.values())))

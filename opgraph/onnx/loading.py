@@ -13,7 +13,7 @@ import onnx
 from opgraph import dtypes
 from opgraph.builder import Graph
 from opgraph.dims import Condition, Expr, parse_size
-from opgraph.errors import GraphError, ModelError
+from opgraph.errors import GraphError, InferenceError, ModelError
 from opgraph.ir import Tensor, TensorType
 from opgraph.ir.elements import MAX_ELEMENTS
 from opgraph.onnx.files import Source, naming_bad_text, read_model
@@ -66,6 +66,7 @@ def import_model(
     """Return the graph of a model that was read from `path`, with what relates it to the model's own names."""
     require = [require] if isinstance(require, str | Condition) else () if require is None else require
     _check_options(inputs, dims, require, overridable)
+    require = list(require)
     given = {name: str(type) for name, type in (inputs or {}).items()}
     with naming_bad_text(model):
         return _import(model, path, given, dims, require, overridable, weights)
@@ -94,6 +95,7 @@ def _import(
     require: Iterable[str],
     overridable: bool | None,
     weights: Weights,
+    with_formulas: bool = True,
 ) -> Imported:
     graph, source = Graph(), model.graph
     notes = Notes.read(model)
@@ -102,7 +104,10 @@ def _import(
     fixed = _fixed_initializers(model, True if notes and overridable is None else overridable) - given.keys()
     listed = by_name([(value.name, value) for value in source.input], f"the graph {source.name!r}", "inputs")
     fed = [as_saved(value) if notes else value for name, value in listed.items() if name not in fixed]
-    declared = InputTypes(fed, given, dims or {}, bool(notes))
+    declared = InputTypes(fed, given, dims or {}, bool(notes), with_formulas)
+    graph.draft.labels = (
+        {(name, axis) for name, axis in notes.labels if name not in given} if notes else declared.labels
+    )
     if notes:
         notes.fixed = {name: parse_size(str(size)) for name, size in (dims or {}).items()}
     for name, type in declared.types.items():
@@ -114,7 +119,12 @@ def _import(
             raise ModelError(str(error)) from None
     for condition in require:
         graph.require(condition)
-    scope.add_contents(source)
+    try:
+        scope.add_contents(source)
+    except InferenceError:
+        if not declared.labels:
+            raise
+        return _import(model, path, given, dims, require, overridable, weights, with_formulas=False)
     for value in source.output:
         type = scope.values[value.name].type
         if type.dtype is dtypes.UNKNOWN or (type.shape is None and not given):  # other inputs may give another rank

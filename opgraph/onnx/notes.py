@@ -36,6 +36,10 @@ def _places(table: Any) -> dict[str, tuple[str, int]]:
     return {symbol: (str(name), int(axis)) for symbol, (name, axis) in dict(table).items()}
 
 
+def _axes(pairs: Any) -> list[tuple[str, int]]:
+    return sorted((str(name), int(axis)) for name, axis in pairs)
+
+
 @attrs.frozen
 class Stated:
     """A requirement, as the file holds it."""
@@ -57,6 +61,7 @@ class Notes:
     aliases: list[str] = attrs.field(factory=list, validator=_LIST)  # outputs of nodes that only rename a value
     types: dict[str, str] = attrs.field(factory=dict, validator=_TABLE)  # of a subgraph's inputs, by their own names
     captured: list[str] = attrs.field(factory=list, validator=_LIST)
+    labels: list[tuple[str, int]] = attrs.field(factory=list, converter=_axes)  # by the inputs' own names
     requirements: list[Stated] = attrs.Factory(list)
     needs: list[Stated] = attrs.field(factory=list, init=False)  # under a key of their own
     fixed: dict[str, Size] = attrs.field(factory=dict, init=False)  # by the loader's option `dims`

@@ -157,6 +157,42 @@ def test_a_mask_named_for_one_new_token_takes_any_number(tmp_path):
     assert types(og.load(tmp_path / "m.onnx"), "edges") == ["float32[N + 1]"]
 
 
+@pytest.mark.parametrize("name", ["past + seq", "2*seq", "past - 1", "2*other", "seq//past", "past + other"])
+def test_a_formula_in_a_name_refuses_no_feeds(name, tmp_path):
+    g = og.load(
+        text(f"""(float[past] old, float[seq] new, float["{name}"] mask, bool go) => (float[] y, int64[] n) {{
+            all = Concat<axis=0>(old, new, mask) n = Shape(all)
+            y = If(go) <then_branch = p () => (float[] a) {{ a = Reshape(all, n) }},
+                        else_branch = q () => (float[] b) {{ b = Concat<axis=0>(mask, old) }}> }}""")
+    )
+    og.save(g, tmp_path / "m.onnx")
+    part = og.compile(g, outputs=["n"])
+    for exe in (og.compile(g), og.compile(og.load(tmp_path / "m.onnx"))):
+        for sizes in ((2, 1, 3), (2, 1, 1), (0, 2, 7), (2, 1, 2)):
+            feeds = {key: np.arange(size, dtype="float32") for key, size in zip(("old", "new", "mask"), sizes)}
+            y, n = exe.run(feeds | {"go": np.array(True)}).values()
+            np.testing.assert_array_equal(y, np.concatenate([*feeds.values()]))
+            assert n == part.run(feeds)["n"] == sum(sizes)
+
+
+def test_a_broken_formula_keeps_the_rewrites_and_the_checks():
+    source = text("""(float[N, 2] x, float["2*N", 2] more) => (float[] y) <float[2, 2] w = {1, 2, 3, 4}> {
+        sum = Add(x, more) y = MatMul(sum, w) }""")
+    exe, x = og.compile(og.load(source)), np.ones((3, 2), "float32")
+    assert exe.run({"x": x, "more": x})["y"].tolist() == [[8, 12]] * 3
+    assert "_Linear" in exe.explain()
+    with pytest.raises(og.RequirementError, match="must broadcast"):
+        exe.run({"x": x, "more": x[:2]})
+    with pytest.raises(og.FeedError, match=r"must be 2\*N"):
+        run(og.load(source, inputs={"more": "float32[2*N, 2]"}), x=x, more=x)
+
+
+def test_a_formula_that_the_nodes_contradict_is_a_name():
+    g = og.load(text('(float[1, N] a, float["N - 1", 1] b) => (float[] y) { y = MatMul(a, b) }'))
+    assert types(g, "b") == ["float32[N_1, 1]"]
+    assert run(g, a=[[1, 2]], b=[[3], [4]]) == {"y": [[11]]}
+
+
 def test_the_user_may_narrow_the_inputs():
     model = with_dims("batch size", "past", "past + seq")
     assert types(og.load(model, dims={"batch size": 2, "past": 0}), "x") == ["float32[2, 0, seq]"]
