@@ -32,7 +32,7 @@ from opgraph.onnx.steps import read_steps
 from opgraph.onnx.tensors import HostArray
 from opgraph.onnx.types import declare_results, write_type
 
-_FIRST_IR_WITH_OVERLOADS = 10
+_FIRST_IR_WITH_OVERLOADS_AND_NIBBLES = 10
 _DEEPEST_EXPANSION = 32  # an operator that has a rule of its own may use itself in its expansion, without end
 
 # What to do with a standard node that the opset cannot hold just as it is. "inline" and "call" both convert it
@@ -59,7 +59,8 @@ class Export:
         self.model.graph.name = "main"
         _Writer(self, graph, self.model.graph).main().write(self.model)
         self.model.opset_import.extend(itertools.starmap(helper.make_opsetid, self.domains.items()))
-        needed = _FIRST_IR_WITH_OVERLOADS if self.model.functions else FIRST_IR_WITH_DEFAULTS
+        has_nibbles = any(tensor.type.dtype in dtypes.NIBBLES for tensor in graph.draft.tensors.values())
+        needed = _FIRST_IR_WITH_OVERLOADS_AND_NIBBLES if self.model.functions or has_nibbles else FIRST_IR_WITH_DEFAULTS
         self.model.ir_version = max(helper.find_min_ir_version_for(self.model.opset_import[:1]), needed)
 
     @contextlib.contextmanager
@@ -383,6 +384,8 @@ class _Writer:
         inputs = list(node.inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if is_onnxruntimes(type(node.op)) and op_type in ("QLinearLeakyRelu", "QLinearSigmoid"):
+            inputs += [None] * (5 - len(inputs))  # onnxruntime reads past the end of a shorter list
         proto = self._add(op_type, inputs, self._outputs(node), node.name, attributes)
         proto.domain = domain or OWN_DOMAIN
         self._export.domains.setdefault(proto.domain, OWN_VERSION)

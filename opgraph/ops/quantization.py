@@ -36,7 +36,7 @@ __all__ = [
     "QuantizeLinear",
 ]
 
-_BYTES = (SIGNED[0], UNSIGNED[0])
+BYTES = (SIGNED[0], UNSIGNED[0])
 _CODES = (*NIBBLES, *SIGNED[:2], *UNSIGNED[:2])
 _Y_ZERO_POINT = 7  # its place among the inputs of QLinearMatMul and QLinearConv
 
@@ -154,7 +154,7 @@ def _require_per_line(ctx: Context, x: Operand, inner: Literal[-1, -2], *paramet
 class MatMulInteger(Primitive):
     """(a - a_zero_point) @ (b - b_zero_point) in int32. A zero point may differ by row of a, or by column of b."""
 
-    dtypes = {"a": _BYTES, "b": _BYTES, "a_zero_point": "a", "b_zero_point": "b"}
+    dtypes = {"a": BYTES, "b": BYTES, "a_zero_point": "a", "b_zero_point": "b"}
 
     def infer_shape(
         self,
@@ -178,9 +178,9 @@ class QLinearMatMul(Primitive):
     """The product of two quantised matrices, quantised. Parameters may differ by row of a, or by column of b."""
 
     dtypes = {
-        "a": _BYTES, "a_scale": FLOATS, "a_zero_point": "a",
-        "b": _BYTES, "b_scale": "a_scale", "b_zero_point": "b",
-        "y_scale": "a_scale", "y_zero_point": _BYTES,
+        "a": BYTES, "a_scale": FLOATS, "a_zero_point": "a",
+        "b": BYTES, "b_scale": "a_scale", "b_zero_point": "b",
+        "y_scale": "a_scale", "y_zero_point": BYTES,
     }  # fmt: skip
 
     def infer_shape(
@@ -209,7 +209,7 @@ class QLinearMatMul(Primitive):
 class ConvInteger(Convolution):
     """Conv of x - x_zero_point with w - w_zero_point, in int32. The zero point of w may differ by filter."""
 
-    dtypes = {"x": _BYTES, "w": _BYTES, "x_zero_point": "x", "w_zero_point": "w"}
+    dtypes = {"x": BYTES, "w": BYTES, "x_zero_point": "x", "w_zero_point": "w"}
 
     def infer_shape(
         self,
@@ -233,9 +233,9 @@ class QLinearConv(Convolution):
     """Conv of quantised tensors, quantised. Parameters of w may differ by filter; bias has x_scale * w_scale."""
 
     dtypes = {
-        "x": _BYTES, "x_scale": FLOATS, "x_zero_point": "x",
-        "w": _BYTES, "w_scale": "x_scale", "w_zero_point": "w",
-        "y_scale": "x_scale", "y_zero_point": _BYTES, "bias": (INT32,),
+        "x": BYTES, "x_scale": FLOATS, "x_zero_point": "x",
+        "w": BYTES, "w_scale": "x_scale", "w_zero_point": "w",
+        "y_scale": "x_scale", "y_zero_point": BYTES, "bias": (INT32,),
     }  # fmt: skip
 
     def infer_shape(

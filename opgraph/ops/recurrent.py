@@ -37,14 +37,7 @@ class Activation:
     beta: float
 
 
-class Recurrent(Primitive):
-    """What the layers share.
-
-    x is [steps, batch, features], the output [steps, directions, batch, hidden], and a state [directions, batch,
-    hidden]; with `layout`, the batch comes first in each. w and r multiply x and the state, and bias holds a half for
-    each. Past a sample's entry in `lengths` its output is 0, and so are the last states of a sample with no steps.
-    """
-
+class RecurrentAttributes(Primitive):
     hidden_size: int | None = None
     direction: Literal["forward", "reverse", "bidirectional"] = "forward"
     layout: Flag = False
@@ -53,11 +46,7 @@ class Recurrent(Primitive):
     activation_beta: Sequence[float] = ()
     clip: float | None = None
 
-    gates: ClassVar[int]
     default_activations: ClassVar[tuple[str, ...]]
-
-    dtypes: ClassVar[DTypeTable] = {"x": FLOATS, "w": "x", "r": "x", "bias": "x", "lengths": INDICES, "initial_h": "x"}
-    optional_outputs = 1
 
     def __attrs_post_init__(self) -> None:
         each = len(self.default_activations)
@@ -80,6 +69,20 @@ class Recurrent(Primitive):
             )
             for name in self.activations or self.default_activations * 2
         ][direction * each :][:each]
+
+
+class Recurrent(RecurrentAttributes):
+    """What the layers share.
+
+    x is [steps, batch, features], the output [steps, directions, batch, hidden], and a state [directions, batch,
+    hidden]; with `layout`, the batch comes first in each. w and r multiply x and the state, and bias holds a half for
+    each. Past a sample's entry in `lengths` its output is 0, and so are the last states of a sample with no steps.
+    """
+
+    gates: ClassVar[int]
+
+    dtypes: ClassVar[DTypeTable] = {"x": FLOATS, "w": "x", "r": "x", "bias": "x", "lengths": INDICES, "initial_h": "x"}
+    optional_outputs = 1
 
     def infer_shape(
         self,

@@ -1,5 +1,7 @@
 """MatMulNBits and GatherBlockQuantized, against onnxruntime."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from one_quantized_node import assert_matches
@@ -51,3 +53,44 @@ def test_a_product_whose_columns_choose_their_scales(has_zero_points):
     if has_zero_points:  # beside g_idx, onnxruntime ignores packed ones
         op = og.ops.microsoft.MatMulNBits(**attributes)
         np.testing.assert_array_equal(op(a, b, scales, packed, g_idx), op(a, b, scales, zeros, g_idx))
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "bits", "shape", "gather_axis", "quantize_axis", "floats"),
+    [
+        ("uint8", 4, (6, 48), 0, 1, "float32"),
+        ("uint8", 2, (6, 2, 80), 0, -1, "float16"),
+        ("uint8", 8, (6, 3, 20), 0, 2, "float32"),
+        ("int4", 4, (6, 41), 0, 1, "float32"),
+        ("uint4", 4, (35, 6, 3), -2, 0, "float16"),
+        ("int4", 4, (3, 37), 1, 1, "float32"),
+    ],
+)
+def test_a_lookup(dtype, bits, shape, gather_axis, quantize_axis, floats, has_zero_points):
+    rng, per_byte = np.random.default_rng(0), 8 // bits if dtype == "uint8" else 1
+
+    def stored(shape):
+        return codes(rng, *shape[:-1], -(-shape[-1] // per_byte)).astype(dtype)
+
+    blocks, length = list(shape), shape[gather_axis]
+    blocks[quantize_axis] = -(-shape[quantize_axis] // 16)
+    indices = np.array([[0, -1, length - 1, length], [-length, -length - 1, 2, 2]], "int32")
+    scales = rng.standard_normal(blocks).astype(floats)
+    inputs = stored(shape), indices, scales, stored(blocks) if has_zero_points else None
+    attributes = {"bits": bits, "block_size": 16, "gather_axis": gather_axis, "quantize_axis": quantize_axis}
+    assert_matches("GatherBlockQuantized", *inputs, fed=[1], tolerance=1e-3 * (floats == "float16"), **attributes)
+
+
+def test_a_lookup_widens_only_the_rows_that_it_takes():
+    g, table, scales = og.Graph(), np.zeros((20_000, 64), "uint8"), np.ones((20_000, 1), "float32")
+    g.output(
+        y=og.ops.microsoft.GatherBlockQuantized()(g.constant(table), g.input("ids", "int64[N]"), g.constant(scales))
+    )
+    og.compile(g).run({"ids": np.array([3, 4])})  # so that all is imported
+    tracemalloc.start()
+    try:
+        assert (og.compile(g).run({"ids": np.array([3, 4])})["y"] == -8).all()
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes
+    finally:
+        tracemalloc.stop()

@@ -8,15 +8,15 @@ import numpy as np
 
 from opgraph.builder import Graph, Value
 from opgraph.dims import Size, ceil_div
-from opgraph.dtypes import FLOATS, INT32, UINT8
+from opgraph.dtypes import FLOATS, INDICES, INT32, INT64, NIBBLES, UINT8, DType
 from opgraph.errors import UnsupportedError
 from opgraph.infer import Context, Operand, Primitive, register_op
-from opgraph.infer.rules import require_rank, require_shape
+from opgraph.infer.rules import replace_axis, require_rank, require_shape
 from opgraph.ir import Shape
 from opgraph.ir.types import format_shape
-from opgraph.ops.building_blocks.basics import apply, cast_like, reshaped
+from opgraph.ops.building_blocks.basics import apply, cast_like, cast_to, full_like, reshaped, where
 
-__all__ = ["MatMulNBits"]
+__all__ = ["GatherBlockQuantized", "MatMulNBits"]
 
 
 class _Blocked(Primitive):
@@ -142,3 +142,61 @@ class MatMulNBits(_Blocked):
         codes = codes if g_idx is None else as_rows(codes)
         weights = (codes - (spread(zero_points) if zero_points.shape else zero_points)) * spread(scales)
         return apply("Gemm", a, as_rows(weights) if g_idx is None else weights, bias, transB=True)
+
+
+@register_op("com.microsoft::GatherBlockQuantized")
+class GatherBlockQuantized(_Blocked):
+    """Gather from a table of codes, which are then dequantised. An index out of range gives zeros.
+
+    A table of uint8 packs codes of `bits` bits along its last axis, and its zero points too, which by default are
+    2 ** (bits - 1). Those of a table of int4 or uint4 are by default 0.
+    """
+
+    block_size: int = 128
+    gather_axis: int = 0
+    quantize_axis: int = 1
+
+    dtypes = {"table": (*NIBBLES, UINT8), "indices": INDICES, "scales": FLOATS, "zero_points": "table"}
+
+    def infer_shape(
+        self, ctx: Context, table: Operand, indices: Operand, scales: Operand, zero_points: Operand | None = None
+    ) -> Shape:
+        shape, gathered, blocked = table.shape, ctx.axis(self.gather_axis, table), ctx.axis(self.quantize_axis, table)
+        is_packed = table.dtype == UINT8 and self.bits < 8
+        ctx.require(table.dtype == UINT8 or self.bits == 4, f"bits must be 4 for a table of {table.dtype}")
+        if is_packed:
+            ctx.require(gathered != blocked, "gather_axis and quantize_axis must differ for a packed table")
+            if blocked != table.rank - 1:
+                raise UnsupportedError("a packed table whose quantize_axis is not its last is not supported")
+            shape = replace_axis(shape, blocked, shape[blocked] * (8 // self.bits))
+        blocks = ceil_div(shape[blocked], self.block_size)
+        require_shape(ctx, scales, replace_axis(shape, blocked, blocks))
+        require_shape(ctx, zero_points, replace_axis(shape, blocked, self.bytes_for(blocks) if is_packed else blocks))
+        return replace_axis(shape, gathered, *indices.shape)
+
+    def infer_type(self, ctx: Context, table: Operand, indices: Operand, scales: Operand, *_: Operand | None) -> DType:
+        return scales.dtype
+
+    def expand(self, g: Graph, table: Value, indices: Value, scales: Value, zero_points: Value | None) -> Value:
+        gathered, blocked = self.gather_axis % table.ndim, self.quantize_axis % table.ndim
+        indices, length = cast_to(indices, INT64), table.shape[gathered]
+        indices = where(indices < 0, indices + length, indices)
+        is_inside = (indices >= 0) & (indices < length)
+        indices = where(is_inside, indices)
+        places = apply("Div", indices, self.block_size) if gathered == blocked else indices
+
+        codes, scales = apply("Gather", table, indices, axis=gathered), apply("Gather", scales, places, axis=gathered)
+        scales = where(reshaped(is_inside, *indices.shape, *[1] * (table.ndim - 1 - gathered)), scales)
+        if zero_points is not None:
+            zero_points = apply("Gather", zero_points, places, axis=gathered)
+        if table.dtype == UINT8:
+            codes = self.unpacked(codes)
+            if zero_points is None:
+                zero_points = full_like(scales, 2 ** (self.bits - 1), UINT8)
+            else:
+                zero_points = _cut(self.unpacked(zero_points), scales.shape[-1])
+        if gathered == blocked:  # each code has brought its own scale along
+            steps = cast_like(codes, scales)
+            return (steps if zero_points is None else steps - cast_like(zero_points, scales)) * scales
+        axis = blocked if blocked < gathered else blocked - table.ndim
+        return apply("DequantizeLinear", codes, scales, zero_points, axis=axis, block_size=self.block_size)

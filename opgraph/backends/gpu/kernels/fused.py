@@ -12,7 +12,7 @@ from opgraph.backends.gpu.kernels import base
 from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, cuda_kernel
 from opgraph.backends.gpu.launcher import CudaKernel, Instance
 from opgraph.backends.kernel import SMALL_TENSOR, Decline
-from opgraph.dtypes import FLOAT64, DType
+from opgraph.dtypes import ALL, FLOAT64, DType
 from opgraph.ops.fused import Fused
 
 _SOURCE = """
@@ -36,7 +36,7 @@ __global__ void chain({type}* out, u32 packs, Layout<{inputs}> layout, {argument
 """
 
 
-@cuda_kernel("_Fused")
+@cuda_kernel("_Fused", dtypes=ALL)
 class Chain(SlabKernel):
     """A thread reads all of its elements before it writes any, so the output may be one of the inputs."""
 
