@@ -33,6 +33,7 @@ class Settings:
     table: registry.Table = attrs.field(factory=dict, repr=False)
     among_many: bool = False  # see KernelMod
     replay: bool = True
+    tf32: bool = False
 
     def lookup(self, op_name: str) -> registry.OpRecord:
         return self.table.get(op_name) or registry.lookup(op_name)
@@ -164,7 +165,7 @@ class Candidates:
         kernel: KernelMod = record.factory()
         kernel.op, kernel.device, kernel.compile = node.op, device, self._compile
         kernel.threads, kernel.forced = self._settings.threads, node.op.op_name in self._settings.kernels
-        kernel.among_many = self._settings.among_many
+        kernel.among_many, kernel.allows_tf32 = self._settings.among_many, self._settings.tf32
         inputs: list[Any] = [tensor and TensorInfo(tensor.type.dtype, data=tensor.data) for tensor in node.inputs]
         with device.in_order():
             _unless_declined(cast(Any, kernel).init(inputs, [TensorInfo(tensor.type.dtype) for tensor in node.outputs]))

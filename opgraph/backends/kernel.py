@@ -85,6 +85,7 @@ class KernelMod:
     threads: int
     forced: bool  # named in `compile(kernels=...)`: it should not decline merely because it would be slower
     among_many = False  # its graph has many nodes, so returning to Python between them is a cost of its own
+    allows_tf32 = False  # `compile(tf32=True)`: a float32 product may round its operands to 10 bits of mantissa
     compile: Callable[[Program], Runnable]  # for a subgraph, with the settings of the graph around it
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:

@@ -27,6 +27,7 @@ def compile(
     tuned: bool = True,
     fallback: bool = False,
     replay: bool = True,
+    tf32: bool = False,
     kernels: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Executable:
@@ -36,6 +37,7 @@ def compile(
     array kernels. `fallback` lets a GPU graph use CPU kernels. `kernels` maps an operator's name to the kernel
     that must run it. `outputs` names the values to return, intermediate ones too, in place of the graph's outputs;
     an input that they do not depend on need not be fed. `replay=False` keeps a GPU from using CUDA graphs.
+    `tf32` lets its float32 products and convolutions round their operands to 10 bits of mantissa.
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"compile takes an og.Graph, not {graph!r:.80}")
@@ -47,14 +49,13 @@ def compile(
         raise GraphError("the graph has no outputs; name some with g.output(y=value)")
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise GraphError(f"threads must be an int of at least 1, not {threads!r}")
-    for name, flag in (("tuned", tuned), ("fallback", fallback), ("replay", replay)):
+    for name, flag in (("tuned", tuned), ("fallback", fallback), ("replay", replay), ("tf32", tf32)):
         if flag not in (True, False):
             raise GraphError(f"{name} must be True or False, not {flag!r}")
     if not isinstance(kernels, Mapping | None):
         raise GraphError(f"kernels maps operators to kernels, as in {{'MaxPool': 'array'}}; got {kernels!r}")
-    settings = Settings(
-        device, int(threads or usable_cores()), tuned, fallback, dict(kernels or {}), registry.snapshot(), replay=replay
-    )
+    threads, kernels = int(threads or usable_cores()), dict(kernels or {})
+    settings = Settings(device, threads, tuned, fallback, kernels, registry.snapshot(), replay=replay, tf32=tf32)
     _check_forced(settings)
     return Executable(program, settings)
 

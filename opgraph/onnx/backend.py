@@ -52,8 +52,9 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> Prepared:
-        """`threads`, `tuned`, `fallback` and `kernels` go to `compile`. ONNX's test runner passes other keywords."""
-        options = {key: value for key, value in kwargs.items() if key in ("threads", "tuned", "fallback", "kernels")}
+        """The options of `compile` go to it. ONNX's test runner passes other keywords."""
+        names = kwargs.keys() & {"threads", "tuned", "fallback", "replay", "tf32", "kernels"}
+        options = {name: kwargs[name] for name in names}
         return Prepared(model, _device_name(device), options)
 
     @classmethod

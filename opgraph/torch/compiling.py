@@ -21,7 +21,7 @@ from opgraph.torch.tensors import device_name, device_of, run
 if TYPE_CHECKING:
     from opgraph.torch.exporting import Exported
 
-_OPTIONS = ("freeze", "fallback", "kernels", "replay", "threads", "tuned")
+_OPTIONS = ("freeze", "fallback", "kernels", "replay", "tf32", "threads", "tuned")
 _MOST_EXPORTS = 8  # of one graph. Each takes seconds, so as with Dynamo's own limit, PyTorch runs any further cases
 _MOST_FROZEN = 4  # Dynamo hands one graph the weights of every model of a class
 

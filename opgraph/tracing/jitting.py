@@ -34,8 +34,10 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str | None = N
         return functools.partial(jit, device=device, **options)
     if not callable(function):
         raise GraphError(f"jit takes a function, and options by keyword; got {function!r:.80}")
-    for name in options.keys() - {"threads", "tuned", "fallback", "replay", "kernels"}:
-        raise GraphError(f"jit has no option {name!r}; it has device, threads, tuned, fallback, replay and kernels")
+    for name in options.keys() - {"threads", "tuned", "fallback", "replay", "tf32", "kernels"}:
+        raise GraphError(
+            f"jit has no option {name!r}; it has device, threads, tuned, fallback, replay, tf32 and kernels"
+        )
     return Jitted(function, device, options)
 
 
