@@ -6,7 +6,7 @@ from opgraph import ops  # noqa: F401
 from opgraph.autodiff import grad
 from opgraph.backends import array, cpu  # noqa: F401
 from opgraph.backends.evaluate import evaluate
-from opgraph.backends.gpu import kernels  # noqa: F401
+from opgraph.backends.gpu import kernels, vendor  # noqa: F401
 from opgraph.builder import picture
 from opgraph.builder.graph import build_expansion
 from opgraph.drawing import render

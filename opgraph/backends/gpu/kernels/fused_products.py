@@ -23,11 +23,23 @@ from opgraph.ops.fused import Fused, Link
 _SOFTMAX = ops.Softmax()
 
 
-def _part(whole: KernelMod, kind: type[KernelMod], op: Primitive) -> KernelMod:
+def part(whole: KernelMod, kind: type[KernelMod], op: Primitive) -> KernelMod:
     """A kernel for one step of another's work."""
     kernel = kind()
     kernel.op, kernel.device, kernel.forced = op, whole.device, whole.forced
     return kernel
+
+
+def epilogue_chain(addends: int, activated: tuned.Epilogue | None) -> Fused | None:
+    """Return the chain that adds so many inputs to its first, and applies an operator's activation. None if empty."""
+    links = [Link("", ops.Add(), (addends + index if index else 0, index + 1), "Add") for index in range(addends)]
+    total = (2 * addends,)  # the number of the last sum, or of the product if there is none
+    if activated is not None and activated.activation == "clip":
+        links.append(Link("", activated, total, "clip"))
+    elif activated is not None:
+        gate = tuned.GATED[activated.activation, activated.spelled_out]
+        links.append(Link("", gate, total, form_of(Node("", gate, (), ()), lambda _: None) or ""))
+    return Fused(arity=1 + addends, links=tuple(links)) if links else None
 
 
 class _Finished(plain.Product):
@@ -35,23 +47,17 @@ class _Finished(plain.Product):
 
     def init(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         super().init(inputs, outputs)
-        op, addends = self.op, sum(x is not None for x in inputs[2:])
-        links = [Link("", ops.Add(), (addends + index if index else 0, index + 1), "Add") for index in range(addends)]
-        total = (2 * addends,)  # the number of the last sum, or of the product if there is none
-        if op.activation == "clip":
-            links.append(Link("", op, total, "clip"))
-        elif op.activation != "none":
-            gate = tuned.GATED[op.activation, op.spelled_out]
-            links.append(Link("", gate, total, form_of(Node("", gate, (), ()), lambda _: None) or ""))
-        if not links:
+        addends = sum(x is not None for x in inputs[2:])
+        chain = epilogue_chain(addends, None if self.op.activation == "none" else self.op)
+        if chain is None:
             raise Decline("there is no epilogue")
-        self._epilogue = Fused(arity=1 + addends, links=tuple(links))
+        self._epilogue = chain
 
     def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        _part(self, Chain, self._epilogue).warm_up([*outputs] * self._epilogue.arity, outputs)
+        part(self, Chain, self._epilogue).warm_up([*outputs] * self._epilogue.arity, outputs)
 
     def resize(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        self._chain = _part(self, Chain, self._epilogue)
+        self._chain = part(self, Chain, self._epilogue)
         self._chain.resize([*outputs, *filter(None, inputs[2:])], outputs)
         super().resize(inputs, outputs)
         if self.shape != outputs[0].shape:
@@ -78,7 +84,7 @@ class Conv(_Finished, plain.ChannelsLastConv):
 class Attention(KernelMod):
     def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         scores = [TensorInfo(accumulator(outputs[0].dtype))]
-        _part(self, Softmax, _SOFTMAX).warm_up(scores, scores)
+        part(self, Softmax, _SOFTMAX).warm_up(scores, scores)
 
     def launch(
         self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
@@ -86,7 +92,7 @@ class Attention(KernelMod):
         xp, (*qkv, mask) = stream.xp, (None if x is None else widened(x) for x in inputs)
 
         def softmax(scores: Array) -> Array:
-            kernel, infos = _part(self, Softmax, _SOFTMAX), [TensorInfo(scores.dtype, scores.shape)]
+            kernel, infos = part(self, Softmax, _SOFTMAX), [TensorInfo(scores.dtype, scores.shape)]
             weights = xp.empty(scores.shape, scores.dtype)
             kernel.resize(infos, infos)
             kernel.launch([xp.ascontiguousarray(scores)], (), [weights], stream)
