@@ -70,4 +70,7 @@ def test_the_wheel_runs_the_first_examples_outside_the_checkout(tmp_path):
         found = {path.relative_to(package) for path in package.rglob("*") if path.is_file()}
         return {path for path in found if path.suffix != ".pyc"}
 
-    assert files(tmp_path / "site" / "opgraph") == files(ROOT / "opgraph")
+    specs = {"specs" / path for path in files(ROOT / "specs")}
+    assert files(tmp_path / "site" / "opgraph") == files(ROOT / "opgraph") | specs
+    command = [sys.executable, "-m", "opgraph", "check", "--device", "gpu-emulated", "--op", "CumSum"]
+    assert "ok   array: 1 kernel" in subprocess.check_output(command, cwd=tmp_path / "mine", env=environment, text=True)

@@ -1,4 +1,4 @@
-"""Check the operators of a module: rules, kernels and gradients."""
+"""Check the operators of a module: rules, kernels and gradients. Or check a GPU."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import attrs
 
 from opgraph import registry
+from opgraph.cli import check_gpu
 from opgraph.cli.importing import import_user_module
 from opgraph.errors import InferenceError, OpGraphError, SpecError, printable
 
@@ -20,7 +21,12 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("module", metavar="MODULE", help="a module or .py file that registers operators or kernels")
+    parser.add_argument(
+        "module",
+        nargs="?",
+        metavar="MODULE",
+        help="a module or .py file that registers operators or kernels. With none, --device gpu checks a GPU",
+    )
     parser.add_argument("--op", action="append", metavar="NAME", help="check only this operator; may be repeated")
     parser.add_argument(
         "--input", action="append", default=[], metavar="TYPE", help="such as 'float32[N, C]'; one for each input"
@@ -37,6 +43,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    return check_gpu.run(arguments) if arguments.module is None else _check_module(arguments)
+
+
+def _check_module(arguments: argparse.Namespace) -> int:
     from opgraph.testing.checking import check_op
     from opgraph.testing.controls import Controls
     from opgraph.testing.spec_finding import cases_in

@@ -156,7 +156,7 @@ class ReplayingPlanner(Planner):
         outputs: dict[Buffer, Array] = {}
         for launch in launches[stretch.start : stretch.stop]:
             for buffer, array in zip((*launch.step.inputs, *launch.step.outputs), launch.pick(plan.arrays)):
-                if buffer in launch.step.outputs:
+                if buffer and buffer in launch.step.outputs:
                     outputs[buffer] = self._live[buffer] if buffer.storage == "run" else array
                 elif buffer and buffer.storage == "arena" and (buffer.base or buffer) not in outputs:
                     inputs[buffer] = array

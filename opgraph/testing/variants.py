@@ -41,10 +41,11 @@ class Variants:
         self._accepted: list[Change] = []
         self.refused: dict[Change, str] = {}  # and why
 
-    def single(self) -> list[Template]:
+    def single(self, only_dtypes: bool = False) -> list[Template]:
         """One for each change that some case accepts. A rule that crashes on one raises a Fault."""
         templates = []
-        for change in (*self._dtype_changes(), *self._input_changes(), *self._attribute_changes()):
+        others = () if only_dtypes else (*self._input_changes(), *self._attribute_changes())
+        for change in (*self._dtype_changes(), *others):
             errors: list[OpGraphError] = []
             bases = [base for base in self._bases if change.check not in base.case.controls.skip]
             for base in bases:

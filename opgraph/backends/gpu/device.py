@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from opgraph.backends.gpu.compiler import Compiler, register_target
 from opgraph.backends.gpu.feeds import home_of
 from opgraph.backends.gpu.flags import ErrorFlag, Flags, collecting, current_flags
 from opgraph.backends.gpu.loans import Loan, Loans
-from opgraph.backends.gpu.nvrtc import compile_for_gpu
+from opgraph.backends.gpu.nvrtc import compile_for_gpu, nvrtc_version
 from opgraph.dtypes import DType
 from opgraph.errors import DeviceError, FeedError
 
@@ -27,6 +27,7 @@ _OLDEST_CUPY = "14.1.0"
 _NO_DEVICE = 100  # cudaErrorNoDevice
 _WITHOUT_GPU = "or use device='cpu' (device='gpu-emulated' checks GPU kernels without a GPU)"
 
+_Work: TypeAlias = Callable[[Sequence[Any]], list[Array]]
 _borrowed: ContextVar[list[Loan] | None] = ContextVar("borrowed", default=None)  # by this thread's run, if it is in one
 
 
@@ -61,6 +62,17 @@ class GpuDevice(Device):
                     yield
             finally:
                 caller.use()  # leaving `with` goes back to the enclosing `with`, and forgets a `stream.use()`
+
+    def versions(self) -> dict[str, str]:
+        """Return the card's name, and the versions of the software that runs it."""
+        cuda = self.xp.cuda
+        card, driver = cuda.runtime.getDeviceProperties(self._card), cuda.runtime.driverGetVersion()
+        return {
+            "Card": f"{card['name'].decode()}, sm_{card['major']}{card['minor']}",
+            "Driver": f"for CUDA {driver // 1000}.{driver % 1000 // 10}",
+            "CuPy": self.xp.__version__,
+            "NVRTC": nvrtc_version(),
+        }
 
     def held_as(self, dtype: DType) -> DType:
         return dtypes.as_byte(dtype)
@@ -143,7 +155,7 @@ class GpuStream(Stream):
             with current_flags(self.xp) as flags:
                 wrong.any(out=flags.word(flag).view(np.bool_)[0])
 
-    def run(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any]) -> list[Array]:
+    def run(self, work: _Work, feeds: Sequence[Any]) -> list[Array]:
         """Do one run. Its results stay on the device if a feed was there, or if it is a part of another run."""
         device, event = self._device, self._event
         stay = _borrowed.get() is not None or any(map(home_of, feeds))
@@ -159,7 +171,7 @@ class GpuStream(Stream):
                 caller.use()  # see `in_order`
                 caller.wait_event(device.queue.record(event))
 
-    def _run_on_queue(self, work: Callable[[Sequence[Any]], list[Array]], feeds: Sequence[Any], stay: bool) -> Any:
+    def _run_on_queue(self, work: _Work, feeds: Sequence[Any], stay: bool) -> list[Array]:
         flags, loans = Flags(self.xp), list[Loan]()
         token = _borrowed.set(loans)
         try:

@@ -85,6 +85,10 @@ def compile_for_gpu(program: Program, instance: str) -> Compiled:
     return Compiled(report.parameters, launch)
 
 
+def nvrtc_version() -> str:
+    return _toolchain()[1]
+
+
 def _architecture_for(card: int) -> int:
     """Return the newest architecture that NVRTC knows and the card runs: one of its own generation, and no later."""
     nvrtc, version, _ = _toolchain()

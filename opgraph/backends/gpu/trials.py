@@ -50,13 +50,18 @@ class Trial:
         return Decline(self.fault)
 
 
-_trials: dict[Hashable, Trial] = {}
+_trials: dict[tuple[str, str, Hashable], Trial] = {}
 
 
 def trial_of(device: Device, feature: str, path: Hashable = ()) -> Trial:
     """Return the trial of one path through a feature. Each path passes or fails by itself."""
     key = device.name, feature, path
     return _trials.get(key) or _trials.setdefault(key, Trial(feature))
+
+
+def faults_on(device: Device) -> list[str]:
+    """Return why each path that failed on a device did so."""
+    return [*{trial.fault: None for (name, *_), trial in list(_trials.items()) if name == device.name and trial.fault}]
 
 
 def forget_trials() -> None:

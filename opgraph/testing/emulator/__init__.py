@@ -14,3 +14,6 @@ class EmulatedDevice(GpuDevice):
 
     def __init__(self) -> None:
         super().__init__(standin.xp, compile_for_host)
+
+    def versions(self) -> dict[str, str]:
+        return {"Card": "none; it is emulated on the host"}
