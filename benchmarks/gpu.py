@@ -1,14 +1,21 @@
-"""Times the founding operators on a GPU, beside PyTorch, plain CuPy and a copy. Each result is checked first.
+"""Times the founding operators and whole models on a GPU, beside PyTorch. Each result is checked first.
 
     python benchmarks/gpu.py [--device gpu-emulated] [--no-torch] [NAME]
 
-Columns, in microseconds a call, with inputs on the card:
+Times are in microseconds a call, with inputs on the card. For operators:
 
     kernel   the CUDA kernel's launches, bound once, as between two nodes of a graph
     exe.run  a whole run of a graph of that one node, with its Python
     PyTorch  the nearest eager call
     CuPy     exe.run with tuned=False, which is the array kernel
     copy     a device copy that moves as many bytes as the operator must read and write
+
+For models, which have random weights:
+
+    opgraph   a whole run, with the copies of its results
+    eager     PyTorch, with channels last, cuDNN's fastest algorithms and no TF32
+    graph     the same under a CUDA graph: only its replay
+    compiled  torch.compile under a CUDA graph. It is left out of the last rows if time runs short
 
 The emulated device runs tiny sizes, only to prove this script: its times mean nothing.
 """
@@ -146,9 +153,9 @@ class Bench:
     torch: object
     tiny: bool
 
-    def microseconds(self, calls):
+    def microseconds(self, calls, count=CALLS):
         """The median over rounds. The calls are queued back to back, and share one read of the error flags."""
-        count, rounds = (1, 1) if self.tiny else (CALLS, ROUNDS)
+        count, rounds = (1, 1) if self.tiny else (count, ROUNDS)
         synchronize, times = self.device.xp.cuda.Device().synchronize, []
         for _ in range(1 + rounds):
             synchronize()
@@ -222,9 +229,9 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", nargs="?", default="", help="run only the rows whose name holds this")
     parser.add_argument("--device", choices=["gpu", "gpu-emulated"], default="gpu")
-    parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch, and so the models")
     options = parser.parse_args(arguments)
-    tiny, torch = options.device != "gpu", None
+    tiny, torch, started = options.device != "gpu", None, time.time()
     try:
         device = find_device(options.device)
     except og.OpGraphError as error:
@@ -240,14 +247,19 @@ def main(arguments=None):
     if tiny:
         print("An emulated GPU at tiny sizes: these times mean nothing")
     else:
-        card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)["name"].decode()
-        print(f"{card}, CuPy {device.xp.__version__}, PyTorch {torch and torch.__version__}; microseconds a call")
+        versions = device.versions() | {"PyTorch": torch and torch.__version__}
+        print(*(f"{name}: {version}" for name, version in versions.items()), sep="\n", end="\n\n")
     columns = "".join(f"{name:>10}" for name in ("kernel", "exe.run", "PyTorch", "CuPy", "copy"))
-    print(f"{'':44}{columns}{'copy/kernel':>14}{'PyTorch/kernel':>16}")
+    print(f"{'Microseconds a call':44}{columns}{'copy/kernel':>14}{'PyTorch/kernel':>16}")
     bench = Bench(device, torch, tiny)
     for problem in problems(tiny):
         if options.name in problem.name:
             print(bench.row(problem), flush=True)
+    if torch:
+        from gpu_models import WORKS, ModelBench
+
+        if works := [work for work in WORKS if options.name in work.name]:
+            ModelBench(bench, started).report(works)
 
 
 if __name__ == "__main__":

@@ -215,3 +215,23 @@ def test_the_benchmark_runs(emulated, capsys):
     benchmark["main"](["--device", emulated.name, "--no-torch"])
     title, _, *rows = capsys.readouterr().out.splitlines()
     assert "emulated" in title and len(rows) == 18
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_whole_models(emulated, capsys, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "benchmarks")
+    script("benchmarks/gpu.py")["main"](["--device", emulated.name, "float16"])
+    _, times, launches = capsys.readouterr().out.split("\n\n")
+    cells = {row[:48].strip(): row[48:].split() for row in times.splitlines()[1:]}
+    assert [row.count("-") for row in cells.values()] == [0, 0, 0, 0, 4], times  # decoding has nothing to capture
+    assert launches.count("Replayed") == 4
+
+
+@pytest.mark.slow
+def test_the_benchmarks_models_have_their_real_sizes():
+    torch = pytest.importorskip("torch")
+    zoo = script("benchmarks/gpu_zoo.py")
+    with torch.device("meta"):
+        counts = [sum(x.numel() for x in zoo[name]().parameters()) for name in ("MiniLM", "ResNet", "GPT2")]
+    assert counts == [22_713_216 - 384 * 385, 25_557_032, 124_439_808]  # as published; MiniLM less its pooler
