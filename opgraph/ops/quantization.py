@@ -81,7 +81,7 @@ class Scaling(Primitive):
 
 @register_op("QuantizeLinear")
 class QuantizeLinear(Scaling):
-    """x / scale, rounded to even, plus zero_point, and held within the output's range.
+    """x / scale, rounded to even, plus zero_point, and held within the output's range. NaN gives the lowest code.
 
     The output has the dtype of zero_point, or `output_dtype`, or else uint8. The division is done in `precision`,
     which is by default the dtype of scale.

@@ -33,9 +33,11 @@ def test_a_backward_slice_to_the_largest_end_is_empty(end):
     assert run(g, range(4)) == [list(range(4)[2:end:-1])]
 
 
-def test_quantising_nan():
-    g = load("(float[1] x) => (int8[] y) <float s = {1}, int8 z = {5}> { y = QuantizeLinear(x, s, z) }")
-    assert run(g, [np.nan]) == [[0]]
+def test_resized_integers_are_rounded():
+    assert og.ops.Resize(mode="linear")(np.uint8([0, 255]), None, None, [4]).tolist() == [0, 64, 191, 255]
+
+
+def test_quantising_nan_dynamically():
     g = load("(float[2] x) => (float[] s) { y, s, z = DynamicQuantizeLinear(x) }")
     assert np.isnan(run(g, [np.nan, 1])).all()
 

@@ -34,7 +34,8 @@ def _centered(x: Array, zero_point: Array | None, dtype: DType = FLOAT64) -> Arr
 
 def _encoded(xp: ArrayModule, steps: Array, zero_point: Array | None, dtype: DType) -> Array:
     steps = xp.rint(steps) if zero_point is None else xp.rint(steps) + zero_point.astype(steps.dtype)
-    return xp.clip(steps, *limits(dtype)).astype(as_byte(dtype))
+    low, high = limits(dtype)
+    return xp.minimum(xp.fmax(steps, low), high).astype(as_byte(dtype))  # NaN gives `low`, as in onnxruntime
 
 
 @array_kernel("QuantizeLinear")

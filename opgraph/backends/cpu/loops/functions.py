@@ -137,6 +137,6 @@ def gelu_tanh(x: Vec) -> Vec:
 
 @inline
 def quantized(x: Vec, scale: float, zero: float, low: float, high: float) -> Vec:
-    """Returns what QuantizeLinear does, as floats from `low` to `high`. NaN gives 0."""
+    """Returns what QuantizeLinear does, as floats from `low` to `high`. NaN gives `low`."""
     code = x / scale + _TO_WHOLE - _TO_WHOLE + zero  # what is too large to be rounded so is clipped
-    return where(code != code, 0.0, clip(code, low, high))
+    return where(code != code, low, clip(code, low, high))

@@ -24,10 +24,10 @@ template <class T> __device__ inline T gelu_tanh(T x) {
     return gated(x, sigmoid(T(1.5957691216057308) * x * (1 + T(0.044715) * x * x)));
 }
 
-// What QuantizeLinear gives, as a float from `low` to `high`. NaN gives 0.
+// What QuantizeLinear gives, as a float from `low` to `high`. NaN gives `low`.
 __device__ inline f32 quantized(f32 x, f32 scale, f32 origin, f32 low, f32 high) {
     f32 code = rintf(x / scale) + origin;
-    return is_nan(code) ? 0 : minimum(maximum(code, low), high);
+    return is_nan(code) ? low : minimum(maximum(code, low), high);
 }
 
 // An integer as the unsigned one in which its sums and products wrap around.
