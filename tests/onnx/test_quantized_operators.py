@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from one_quantized_node import assert_matches
+from one_quantized_node import assert_matches, model_of
+from scoring import plain_session
 
+import opgraph as og
 from opgraph.dtypes import limits
+from opgraph.testing.contenders import default_devices
 
 BYTES = pytest.mark.parametrize("dtype", ["uint8", "int8"])
 
@@ -56,9 +59,10 @@ def test_an_activation(op, scale, attributes, dtype, has_zero_points):
 @pytest.mark.parametrize(
     "attributes", [{"opset": 13}, {"opset": 11}, {"opset": 13, "axis": 1}, {"opset": 11, "axis": 1}]
 )
-def test_softmax(dtype, attributes):
+@pytest.mark.parametrize("scale", [1 / 256, 1 / 255])
+def test_softmax(dtype, attributes, scale):
     x = codes(dtype, 9, 4, 6), *scaling(dtype, 0.0313, 5)
-    assert_matches("QLinearSoftmax", *x, *scaling(dtype, 1 / 256, -128), **attributes)
+    assert_matches("QLinearSoftmax", *x, *scaling(dtype, scale, -128), **attributes)
 
 
 @BYTES
@@ -225,3 +229,13 @@ def test_quantising_and_dequantising(dtype, shape, attributes):
     assert_matches("DequantizeLinear", codes(dtype, 3, 5, 8), *parameters, fed=[1], **attributes)
     if dtype != "int4":  # onnxruntime cannot hand those to Python
         assert_matches("QuantizeLinear", floats(3, 5, 8), *parameters, **attributes)
+
+
+@BYTES
+@pytest.mark.parametrize("device", default_devices())
+@pytest.mark.parametrize("tuned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_nan_is_quantised_to_the_lowest_code(dtype, device, tuned):
+    x = np.resize(np.float32([np.nan, np.inf, -np.inf, 1]), 8192)
+    model, feeds = model_of("QuantizeLinear", [x, *scaling(dtype, 0.5, 5)], {})
+    [ours] = og.compile(og.load(model), device, tuned=tuned).run(feeds).values()
+    np.testing.assert_array_equal(ours, plain_session(model).run(None, feeds)[0])

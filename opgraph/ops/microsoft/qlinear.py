@@ -101,6 +101,10 @@ class _Unary(Primitive):
     def on_floats(self, x: Value) -> Value:
         raise NotImplementedError
 
+    def step(self, y_scale: Value) -> Value:
+        """What the floats are divided by."""
+        return y_scale
+
     def expand(
         self,
         g: Graph,
@@ -110,7 +114,8 @@ class _Unary(Primitive):
         y_scale: Value | None = None,
         y_zero_point: Value | None = None,
     ) -> Value:
-        return _quantized(self.on_floats(dequantized("x", x, x_scale, x_zero_point)), y_scale, y_zero_point, x.dtype)
+        y = self.on_floats(dequantized("x", x, x_scale, x_zero_point))
+        return _quantized(y, None if y_scale is None else self.step(y_scale), y_zero_point, x.dtype)
 
 
 @register_op("com.microsoft::QLinearLeakyRelu")
@@ -133,10 +138,16 @@ class QLinearSigmoid(_Unary):
 
 @register_op("com.microsoft::QLinearSoftmax")
 class QLinearSoftmax(_Unary):
-    """Softmax of quantised x, quantised. Before `opset` 13, it takes all axes from `axis` on as one."""
+    """Softmax of quantised x, quantised. Before `opset` 13, it takes all axes from `axis` on as one.
+
+    As in onnxruntime, 1 / y_scale is first rounded down to a whole number.
+    """
 
     opset: int
     axis: int = -1
+
+    def step(self, y_scale: Value) -> Value:
+        return apply("Reciprocal", apply("Floor", apply("Reciprocal", y_scale)))
 
     def on_floats(self, x: Value) -> Value:
         if self.opset >= 13 or self.axis == -1:
