@@ -63,8 +63,8 @@ class Stream:
         """A new recorder. Only a device that records has one."""
         raise NotImplementedError
 
-    def address(self, array: Array) -> int:
-        """Where an array starts, which is what a recording knows of it."""
+    def address(self, array: Array) -> int | None:
+        """Where a feed starts, which is what a recording knows of it. None if it can be there again only by luck."""
         raise NotImplementedError
 
 

@@ -60,7 +60,7 @@ class ReplayingPlanner(Planner):
         live, address = self._live, self._stream.address
         if (history := self._histories.get(plan)) is None:
             feeds = self._given(plan.segment)
-            history = self._histories[plan] = _History({buffer: address(live[buffer]) for buffer in feeds})
+            history = self._histories[plan] = _History({x: start for x in feeds if (start := address(live[x]))})
         steady = {buffer: known for buffer, known in history.steady.items() if address(live[buffer]) == known}
         if len(steady) < len(history.steady):  # if a recording relied on that, the next one relies on none
             history.steady, history.recording = {} if history.recording else steady, None

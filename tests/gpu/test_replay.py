@@ -91,6 +91,12 @@ def test_a_feed_is_read_in_place_until_it_moves(gpu):
         assert exe.explain().endswith("with 2 copies of feeds and results")
 
 
+def test_a_host_feed_is_never_taken_to_be_steady(gpu, monkeypatch):
+    uploaded = gpu.upload(rows(0))
+    monkeypatch.setattr(gpu, "_adopt_from_host", lambda feed: uploaded)  # as a pool may give one block again and again
+    assert warmed(chain(), gpu, {"x": rows(0)}).explain().endswith("with 2 copies of feeds and results")
+
+
 def test_a_recording_keeps_no_feed_alive(gpu):
     x = gpu.upload(rows(0))
     exe, reference = warmed(chain(), gpu, {"x": x}), weakref.ref(x)

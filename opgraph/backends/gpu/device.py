@@ -19,6 +19,7 @@ from opgraph.backends.gpu.feeds import home_of
 from opgraph.backends.gpu.flags import ErrorFlag, Flags, collecting, current_flags
 from opgraph.backends.gpu.loans import Loan, Loans
 from opgraph.backends.gpu.nvrtc import compile_for_gpu, nvrtc_version
+from opgraph.backends.gpu.vendor import libraries
 from opgraph.dtypes import DType
 from opgraph.errors import DeviceError, FeedError
 
@@ -72,6 +73,7 @@ class GpuDevice(Device):
             "Driver": f"for CUDA {driver // 1000}.{driver % 1000 // 10}",
             "CuPy": self.xp.__version__,
             "NVRTC": nvrtc_version(),
+            **libraries.versions(self),
         }
 
     def held_as(self, dtype: DType) -> DType:
@@ -135,16 +137,15 @@ class GpuStream(Stream):
 
     def __init__(self, device: GpuDevice, threads: int) -> None:
         super().__init__(device.xp, threads)
-        self._device = device
+        self._device, self._is_fed_on_card = device, False  # in the current run
         with device.on_card():
             self._event = self.xp.cuda.Event(disable_timing=True)  # a wait is for the latest record, so one will do
 
     def recorder(self) -> GraphRecorder:
         return GraphRecorder(self._device, self._device.queue)
 
-    def address(self, array: Array) -> int:
-        address: int = array.data.ptr
-        return address
+    def address(self, array: Array) -> int | None:
+        return array.data.ptr if self._is_fed_on_card else None
 
     def fail_if(self, wrong: Array, message: str, values: Array | None = None) -> None:
         flag = ErrorFlag(message, self.node)
@@ -158,7 +159,7 @@ class GpuStream(Stream):
     def run(self, work: _Work, feeds: Sequence[Any]) -> list[Array]:
         """Do one run. Its results stay on the device if a feed was there, or if it is a part of another run."""
         device, event = self._device, self._event
-        stay = _borrowed.get() is not None or any(map(home_of, feeds))
+        stay = self._is_fed_on_card = _borrowed.get() is not None or any(map(home_of, feeds))
         with device.on_card():
             caller = self.xp.cuda.get_current_stream()
             if caller.is_capturing():
