@@ -54,7 +54,7 @@ def linear(g, n):
 def convolutions(g, n):
     x = ops.Conv(pads=[1, 0, 2, 1], strides=[1, 2], dilations=[2, 1])(g.fed(3, 6, 7, N=n), g.weights(8, 3, 3, 2))
     x = ops.Relu()(ops.Conv(pads=[1] * 4, group=4)(x, g.weights(8, 2, 3, 3), g.weights(8)) + x)
-    return ops.GlobalAveragePool()(ops.Clip()(ops.Conv()(x, g.weights(5, 8, 1, 1), g.weights(5)), -0.25, 0.5))
+    return ops.GlobalAveragePool()(ops.Clip()(ops.Conv()(x, g.weights(45, 8, 1, 1), g.weights(45)), -0.25, 0.5))
 
 
 def batch_norm(g, n):

@@ -65,4 +65,4 @@ BLOCK = Case(
     [(16, 8, 3, 3), (16,)],
 )
 PLAIN_CONV = Case(ops.Conv(strides=[2, 1], pads=[1, 0, 1, 0]), [(2, 3, 7, 6), (4, 3, 3, 2)])
-MASKED = Case(spelled_attention, [(2, 5, 3, 16), (2, 7, 3, 16), (2, 7, 3, 8), (2, 1, 5, 7)])
+MASKED = Case(spelled_attention, [(2, 19, 3, 16), (2, 37, 3, 16), (2, 37, 3, 8), (2, 1, 19, 37)])

@@ -134,8 +134,8 @@ def test_equal_layers_share_a_plan(fresh, monkeypatch):
     assert len(made) == 1
 
 
-HEADS = [(2, 4, 5, 8), (2, 2, 16, 8), (2, 2, 16, 8)]
-SEEN = np.tri(5, 16, -1, dtype=bool)  # the first query sees nothing
+HEADS = [(2, 4, 13, 8), (2, 2, 40, 8), (2, 2, 40, 8)]
+SEEN = np.tri(13, 40, -1, dtype=bool)  # the first query sees nothing
 
 
 @pytest.mark.parametrize(
@@ -143,11 +143,11 @@ SEEN = np.tri(5, 16, -1, dtype=bool)  # the first query sees nothing
     [
         (MASKED, "float16"),
         (attrs.evolve(MASKED, inputs=MASKED.inputs[:3]), "float16"),
-        (attrs.evolve(MASKED, inputs=[*MASKED.inputs[:3], (2, 1, 1, 7)]), "float16"),
+        (attrs.evolve(MASKED, inputs=[*MASKED.inputs[:3], (2, 1, 1, 37)]), "float16"),
         (Case(ops.Attention(is_causal=1), HEADS), "float16"),
-        (Case(ops.Attention(scale=0.5), [*HEADS, (4, 5, 16)]), "float16"),
+        (Case(ops.Attention(scale=0.5), [*HEADS, (4, 13, 40)]), "float16"),
         (Case(ops.Attention(), [*HEADS, SEEN]), "float16"),
-        (Case(ops.Attention(q_num_heads=4, kv_num_heads=2), [(2, 5, 32), (2, 6, 16), (2, 6, 32)]), "float16"),
+        (Case(ops.Attention(q_num_heads=4, kv_num_heads=2), [(2, 25, 32), (2, 26, 16), (2, 26, 32)]), "float16"),
         slow(MASKED, "bfloat16"),
     ],
 )
@@ -163,7 +163,7 @@ def test_an_undefined_softmax_gives_what_the_operator_says(fresh, monkeypatch, k
     *qkv, _ = MASKED.arrays("float64")
     if spoiled is not None:
         qkv[spoiled][1, 0, 1, 3] = np.nan
-    mask = np.where(np.tri(5, 7, -1), 0, -np.inf)
+    mask = np.where(np.tri(19, 37, -1), 0, -np.inf)
     if kind == "operator":
         case = Case(ops.Attention(), [*(x.swapaxes(1, 2) for x in qkv), mask])
     else:
@@ -189,6 +189,7 @@ def test_rows_that_cudnn_leaves_zero_are_computed_again(emulated, monkeypatch):
     ("case", "reason"),
     [
         (Case(ops.MatMul(), [(2, 1, 4, 5), (1, 3, 5, 6)]), "cublaslt declined: the batch has no single stride"),
+        (Case(ops.Gemm(alpha=0.0), [np.full((2, 2), np.nan), (2, 2)]), "cublaslt declined: with an alpha of 0"),
         (Case(ops.MatMul(), [(4, 0), (0, 6)]), "cublaslt declined: an input is empty"),
         (Case(ops.Conv(), [(1, 1, 2, 2, 2, 2), (1, 1, 1, 1, 1, 2)]), "cudnn declined: cuDNN takes up to three"),
     ],
