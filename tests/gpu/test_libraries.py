@@ -134,6 +134,11 @@ def test_equal_layers_share_a_plan(fresh, monkeypatch):
     assert len(made) == 1
 
 
+def packed_attention(qkv, mask):
+    q, k, v = (ops.Reshape()(x, [2, 40, 3, 8]) for x in ops.Split(axis=2)(qkv, [24] * 3))
+    return ops.Reshape()(spelled_attention(q, k, v, mask), [2, 40, 24])
+
+
 HEADS = [(2, 4, 13, 8), (2, 2, 40, 8), (2, 2, 40, 8)]
 SEEN = np.tri(13, 40, -1, dtype=bool)  # the first query sees nothing
 
@@ -148,6 +153,7 @@ SEEN = np.tri(13, 40, -1, dtype=bool)  # the first query sees nothing
         (Case(ops.Attention(scale=0.5), [*HEADS, (4, 13, 40)]), "float16"),
         (Case(ops.Attention(), [*HEADS, SEEN]), "float16"),
         (Case(ops.Attention(q_num_heads=4, kv_num_heads=2), [(2, 25, 32), (2, 26, 16), (2, 26, 32)]), "float16"),
+        (Case(packed_attention, [(2, 40, 72), np.where(np.tri(40, k=-1), 0, -np.inf)]), "float16"),
         slow(MASKED, "bfloat16"),
     ],
 )
