@@ -18,7 +18,7 @@ from opgraph.ir import Shape, Tensor, TensorType
 from opgraph.ops.activations import Gelu, HardSwish, Swish
 from opgraph.ops.convolution import Convolution
 from opgraph.ops.global_pooling import GlobalAveragePool
-from opgraph.ops.pooling import MaxPoolND
+from opgraph.ops.pooling import AveragePool, MaxPoolND
 
 Activation = Literal["none", "clip", "gelu", "gelu_tanh", "silu", "hardswish"]
 
@@ -136,6 +136,15 @@ class ChannelsLastMaxPool(MaxPoolND):
         return _channels_last(self.pooled(ctx, _as_written(x), real_cells=True))
 
     infer_type = Primitive.infer_type
+
+
+@register_op("_AveragePool")
+class ChannelsLastAveragePool(AveragePool):
+    """AveragePool on (N, *spatial, C)."""
+
+    def infer_shape(self, ctx: Context, x: Operand) -> Shape:
+        require_rank(ctx, x, 3, 4)
+        return _channels_last(super().infer_shape(ctx, _as_written(x)))
 
 
 @register_op("_GlobalAveragePool")

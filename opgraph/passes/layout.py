@@ -16,30 +16,68 @@ import numpy as np
 from opgraph import dims, ops
 from opgraph.backends.kernel import SMALL_TENSOR
 from opgraph.builder import Value
+from opgraph.dtypes import accumulator
 from opgraph.infer import Primitive
 from opgraph.ir import Tensor, TensorType
 from opgraph.ops import tuned
 from opgraph.ops.elementwise import Elementwise
 from opgraph.passes.moves import permuted
 from opgraph.passes.norms import reduced_axes
-from opgraph.passes.patterns import Matched
+from opgraph.passes.patterns import CONSTANT, OPTIONAL, Matched
 from opgraph.passes.rewriting import Rewriter, rule, shaped
 
 _PUBLIC = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Elementwise)]
 _WITH_SCALARS = (ops.Clip, ops.QuantizeLinear, ops.DequantizeLinear)  # an image, and then its bounds or its scaling
 _ELEMENTWISE = (ops.PRelu, *_WITH_SCALARS, *_PUBLIC, *map(type, tuned.GATED.values()))
-_POOLS = (ops.MaxPoolND, ops.GlobalAveragePool, ops.ReduceMean)
+_WINDOWED = {ops.MaxPoolND: tuned.ChannelsLastMaxPool, ops.AveragePool: tuned.ChannelsLastAveragePool}
+_POOLS = (*_WINDOWED, ops.GlobalAveragePool, ops.ReduceMean)
+_ENLARGING = (ops.Pad, ops.Resize)
 
 
 def keep_channels_last(graph: Rewriter) -> None:
     if ops.Conv in graph.kinds:
+        graph.apply(_zeros_before_conv)
         layout = _Layout(graph)
-        graph.apply(
-            rule(_CONV)(layout.conv), rule(_JOIN)(layout.join), rule(_EACH)(layout.each), rule(_POOL)(layout.pool)
-        )
+        replacements = layout.conv, layout.join, layout.each, layout.pool, layout.enlarge
+        graph.apply(*[rule(pattern)(replacement) for pattern, replacement in zip(_PATTERNS, replacements)])
 
 
-_CONV, _JOIN, _EACH, _POOL = ((lambda node=kinds: node(...)) for kinds in (ops.Conv, ops.Concat, _ELEMENTWISE, _POOLS))
+_PATTERNS = [(lambda node=kinds: node(...)) for kinds in (ops.Conv, ops.Concat, _ELEMENTWISE, _POOLS, _ENLARGING)]
+
+
+@rule(
+    lambda x, pads=CONSTANT, value=OPTIONAL, axes=OPTIONAL, pad=ops.Pad, conv=ops.Conv: conv(
+        pad(x, pads, value, axes), ...
+    )
+)
+def _zeros_before_conv(graph: Rewriter, x: Value, pads: Value, value: Value | None, pad: Matched, conv: Matched) -> Any:
+    """Exporters write TensorFlow's uneven padding as a node of its own."""
+    rank, axes = len(x.shape), _padded_axes(graph, pad)
+    if axes is None or pad.op.mode != "constant" or conv.op.auto_pad.startswith("SAME"):
+        return None
+    widths = np.zeros((2, rank), np.int64)
+    widths[:, axes] = np.reshape(graph.constant(pads), (2, -1))  # type: ignore[arg-type]
+    if widths[:, :2].any() or widths.min() < 0 or (value is not None and graph.number(value) != 0):
+        return None
+    own = conv.op.pads if conv.op.auto_pad == "NOTSET" and conv.op.pads else 0
+    return conv(x, *conv.inputs[1:], auto_pad="NOTSET", pads=tuple((widths[:, 2:].ravel() + own).tolist()))
+
+
+def _padded_axes(graph: Rewriter, pad: Matched) -> list[int] | None:
+    """None unless they are constants."""
+    x, *_, axes = pad.inputs
+    numbers = np.arange(len(x.shape)) if axes is None else graph.constant(axes)
+    return None if numbers is None else numbers.ravel().tolist()
+
+
+def _read_by_convolutions(graph: Rewriter) -> set[Tensor | None]:
+    """The tensors that a convolution reads, directly or through nodes that may keep the layout."""
+    found: set[Tensor | None] = set()
+    for node in reversed(graph.nodes):
+        passes_on = node.outputs[0] in found and type(node.op) in (ops.Concat, *_ELEMENTWISE, *_POOLS, *_ENLARGING)
+        if passes_on or type(node.op) is ops.Conv:
+            found.update(node.inputs)
+    return found
 
 
 class _Layout:
@@ -47,6 +85,7 @@ class _Layout:
         self._graph = graph
         self._twins: dict[Tensor, Value] = {}  # tensors as written -> the same with the channels last
         self._converted: set[Tensor] = set()  # those whose twin is what a converted node computes
+        self._convolved = _read_by_convolutions(graph)
 
     def conv(self, node: Matched, y: Value) -> Value | None:
         x, *weights = (each for each in node.inputs if each is not None)
@@ -77,9 +116,10 @@ class _Layout:
         graph, op, x = self._graph, node.op, node.inputs[0]
         if not self._is_converted(x):
             return None
-        if type(op) is ops.MaxPoolND:  # its plain kernel is far slower than a tuned one and two Transposes
-            pool = _recast(op, tuned.ChannelsLastMaxPool)
-            loses = graph.target.is_tuned(op.op_name, x.dtype) and not graph.target.is_tuned(pool.op_name, x.dtype)
+        if type(op) in _WINDOWED:  # its plain kernel is far slower than a tuned one and two Transposes
+            pool = _recast(op, _WINDOWED[type(op)])
+            is_tuned = any(graph.target.is_tuned(pool.op_name, dtype) for dtype in (x.dtype, accumulator(x.dtype)))
+            loses = graph.target.is_tuned(op.op_name, x.dtype) and not is_tuned  # half floats are widened later
             return None if loses else self._convert(pool, [x], 1, y)
         if type(op) is ops.ReduceMean:
             is_global = graph.is_exact and reduced_axes(graph, node) == list(range(2, len(x.shape)))
@@ -89,6 +129,17 @@ class _Layout:
                 pooled = tuned.ChannelsLastGlobalAveragePool()(self._twins[x.tensor])
                 return ops.Squeeze()(pooled, list(range(1, len(x.shape) - 1)))
         return self._convert(tuned.ChannelsLastGlobalAveragePool(), [x], 1, y)
+
+    def enlarge(self, node: Matched, y: Value) -> Value | None:
+        """Both operators can name their axes. If no convolution follows, it is cheaper to transpose the smaller x."""
+        op, inputs, rank = node.op, node.inputs, len(y.shape)
+        axes = _padded_axes(self._graph, node) if type(op) is ops.Pad else op.axes or range(rank)
+        if axes is None or not self._is_converted(inputs[0]) or y.tensor not in self._convolved:
+            return None
+        places = permuted(tuned.to_channels_first(rank), axes)
+        if type(op) is ops.Pad:
+            return self._convert(op, [*inputs[:3], np.array(places, np.int64)], 1, y)
+        return self._convert(attrs.evolve(op, axes=places), inputs, 1, y)
 
     def _has_twin(self, x: Value) -> bool:
         """False too if the rewrite that made the twin was not applied."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from opgraph import ops
 from opgraph.backends.array.common import along, array_kernel
 from opgraph.backends.device import Array, ArrayModule, HostArray
@@ -23,8 +25,7 @@ def tile(xp: ArrayModule, op: ops.Tile, x: Array, repeats: HostArray) -> Array:
 def pad(
     xp: ArrayModule, op: ops.Pad, x: Array, pads: HostArray, value: Array | None, axes: HostArray | None, *, out: Array
 ) -> None:
-    chosen = range(x.ndim) if axes is None else [axis % x.ndim for axis in axes.ravel().tolist()]
-    offsets = zip(chosen, pads.tolist())
+    offsets = _offsets(x.ndim, pads, axes)
     if op.mode == "constant":
         _place(x, offsets, 0 if value is None else value.reshape(()), out)
         return
@@ -34,6 +35,27 @@ def pad(
         if x.shape[axis] < length:
             x = xp.take(x, _folded(xp, xp.arange(length) - max(offset, 0), x.shape[axis], op.mode), axis=axis)
     out[...] = x
+
+
+def _offsets(rank: int, pads: HostArray, axes: HostArray | None) -> Iterable[tuple[int, int]]:
+    """Returns each padded axis, with the width before it."""
+    return zip(range(rank) if axes is None else [axis % rank for axis in axes.ravel().tolist()], pads.tolist())
+
+
+def padding_cells(
+    op: ops.Pad, shape: tuple[int, ...], padded: tuple[int, ...], pads: HostArray, axes: HostArray | None
+) -> dict[int, HostArray]:
+    """Returns, for each axis that changes, the cell that each place copies, or -1 for the constant."""
+    cells = {}
+    for axis, offset in _offsets(len(shape), pads, axes):
+        if offset or shape[axis] != padded[axis]:
+            places, start = np.arange(padded[axis]) - offset, max(-offset, 0)
+            if op.mode == "constant":
+                cells[axis] = np.where((places >= 0) & (places < shape[axis]), places, -1)
+            else:
+                kept = min(shape[axis], padded[axis] - offset) - start
+                cells[axis] = start + _folded(np, places - start, kept, op.mode)
+    return cells
 
 
 def _folded(xp: ArrayModule, places: Array, length: int, mode: str) -> Array:

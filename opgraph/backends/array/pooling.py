@@ -66,7 +66,7 @@ def _sums(xp: ArrayModule, x: Array, windows: Sequence[Window]) -> Array:
     return total
 
 
-def _cell_counts(xp: ArrayModule, windows: Sequence[Window], dtype: Any, with_padding: bool = False) -> Array:
+def cell_counts(xp: ArrayModule, windows: Sequence[Window], dtype: Any, with_padding: bool = False) -> Array:
     def along_axis(w: Window) -> Array:
         low, high = (-w.before, w.length + w.after) if with_padding else (0, w.length)
         cells = xp.arange(w.count)[:, None] * w.stride - w.before + xp.arange(w.kernel) * w.dilation
@@ -113,7 +113,7 @@ def max_pool_grad_with_argmax(
 @in_float32
 def average_pool(xp: ArrayModule, op: ops.AvgPool | ops.AveragePool, x: Array) -> Array:
     windows = op.windows(x.shape[2:])
-    return _sums(xp, x, windows) / _cell_counts(xp, windows, x.dtype, getattr(op, "count_include_pad", False))
+    return _sums(xp, x, windows) / cell_counts(xp, windows, x.dtype, getattr(op, "count_include_pad", False))
 
 
 @array_kernel("AvgPoolGrad", "AveragePoolGrad")
@@ -122,7 +122,7 @@ def average_pool_grad(
     xp: ArrayModule, op: ops.AvgPoolGrad | ops.AveragePoolGrad, x: Array, y: Array, dy: Array
 ) -> Array:
     windows = op.windows(x.shape[2:])
-    shares = dy / _cell_counts(xp, windows, x.dtype, getattr(op, "count_include_pad", False))
+    shares = dy / cell_counts(xp, windows, x.dtype, getattr(op, "count_include_pad", False))
     dx = xp.zeros_like(x)
     for pooled, cells in _taps(windows):
         dx[cells] += shares[pooled]

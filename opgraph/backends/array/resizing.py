@@ -87,14 +87,30 @@ def resize_grad(
     return dy.astype(x.dtype, copy=False)
 
 
+def resizing_taps(
+    op: Resizing, shape: tuple[int, ...], resized: tuple[int, ...], scales: HostArray | None, sizes: HostArray | None
+) -> dict[int, tuple[HostArray, HostArray]]:
+    """Returns, for each axis of a float32 tensor that changes, the cells to blend and their weights as [size, taps]."""
+    taps = {}
+    for axis in _axes(op, shape, resized, None, scales, sizes):
+        if not axis.is_unchanged:
+            cells, weights = _taps(op, axis, _reads(np, op, axis, FLOAT32)[0])
+            taps[axis.number] = np.clip(cells.T, 0, axis.length - 1).astype(INT64), weights.T
+    return taps
+
+
+def _taps(op: Resizing, axis: _Axis, position: HostArray) -> tuple[HostArray, HostArray]:
+    """`_filter` on the host, for "nearest" too."""
+    if op.mode == "nearest":
+        return _nearest(np, op, position)[None], np.ones((1, axis.size))
+    return _filter(np, op, axis, position)
+
+
 @functools.lru_cache(maxsize=64)
 def _rounds(op: Resizing, axis: _Axis, dtype: DType) -> list[tuple[HostArray, HostArray, HostArray]]:
     """Returns an axis's reads as rounds of (cells, readers, weights). No round has a cell twice, so `+=` is safe."""
     position, inside = _reads(np, op, axis, dtype)
-    if op.mode == "nearest":
-        cells, weights = _nearest(np, op, position)[None], np.ones((1, axis.size))
-    else:
-        cells, weights = _filter(np, op, axis, position)
+    cells, weights = _taps(op, axis, position)
     taps, readers = np.nonzero(weights if inside is None else np.where(inside, weights, 0))
     cells, weights = np.clip(cells[taps, readers], 0, axis.length - 1).astype(INT64), weights[taps, readers]
     order = np.argsort(cells, kind="stable")

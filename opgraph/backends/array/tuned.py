@@ -13,7 +13,7 @@ from opgraph.backends.array.activations import gelu, hard_swish, swish
 from opgraph.backends.array.common import array_kernel, in_float32, widened
 from opgraph.backends.array.convolution import conv
 from opgraph.backends.array.linalg import product
-from opgraph.backends.array.pooling import max_pool_nd
+from opgraph.backends.array.pooling import average_pool, max_pool_nd
 from opgraph.backends.array.softmax import softmax
 from opgraph.backends.array.tiling import tiles
 from opgraph.backends.device import Array, ArrayModule, Stream
@@ -119,6 +119,11 @@ def _patches(xp: ArrayModule, x: Array, windows: Sequence[Window]) -> Array:
 @array_kernel("_MaxPool")
 def channels_last_max_pool(xp: ArrayModule, op: tuned.ChannelsLastMaxPool, x: Array) -> Array:
     return xp.moveaxis(max_pool_nd(xp, op, xp.moveaxis(x, -1, 1), outputs=1), 1, -1)
+
+
+@array_kernel("_AveragePool")
+def channels_last_average_pool(xp: ArrayModule, op: tuned.ChannelsLastAveragePool, x: Array) -> Array:
+    return xp.moveaxis(average_pool(xp, op, xp.moveaxis(x, -1, 1)), 1, -1)
 
 
 @array_kernel("_GlobalAveragePool")

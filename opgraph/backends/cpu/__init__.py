@@ -12,6 +12,7 @@ from opgraph.backends.cpu import (  # noqa: F401
     narrow,
     normalization,
     pooling,
+    resampling,
     rotary,
     unique,
     winograd,

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.backends.cpu.loops.matrix_words import TILE_ROWS
-from opgraph.backends.cpu.matrix import Product, WeightedProduct, panel_count
-from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Task, numba_kernel
+from opgraph.backends.array.pooling import cell_counts
+from opgraph.backends.cpu.loops.matrix_words import TILE_PIXELS, TILE_ROWS
+from opgraph.backends.cpu.matrix import Product, WeightedProduct, pack_weights, panel_count, panel_width
+from opgraph.backends.cpu.native.kernel import PACKED, NativeKernel, Static, Task, numba_kernel
 from opgraph.backends.device import HostArray
 from opgraph.backends.kernel import Decline, TensorInfo
 from opgraph.dtypes import FLOAT32
 from opgraph.infer.windows import Window
 
+# The depthwise filters that have a loop of their own, which takes a second to compile: by width, stride and dilation.
+_UNROLLED = {(3, 1, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (7, 1, 1)}
 _NO_AXIS = Window(length=1, kernel=1, stride=1, dilation=1, before=0, after=0, count=1)
 
 
@@ -76,8 +79,15 @@ class Conv(Windowed, WeightedProduct):
         return bool(w[1] == 1 < w[0] == self.op.group)
 
     def by_step(self, w: HostArray) -> HostArray:
-        groups = 1 if self.is_depthwise(w.shape) else self.op.group
-        return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
+        return w.reshape(self.op.group, -1, w.shape[1], math.prod(w.shape[2:])).transpose(0, 3, 2, 1)
+
+    def pack(self, *weights: Any) -> HostArray:
+        w, bias = weights
+        if not self.is_depthwise(w.shape):
+            return super().pack(w, bias)
+        width, channels = panel_width(), np.arange(len(w))
+        order = np.concatenate([channels[: (len(w) - 1) // width * width], channels[-width:]])
+        return pack_weights(w.reshape(1, len(w), -1)[:, order].swapaxes(1, 2), None if bias is None else bias[order])
 
     def windows(self, inputs: Sequence[TensorInfo]) -> Sequence[Window]:
         x, w, *_, residual = inputs
@@ -89,10 +99,21 @@ class Conv(Windowed, WeightedProduct):
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         (x, w, *_, residual), [y], (rows, columns) = inputs, outputs, self.windows(inputs)
-        if self.is_depthwise(w.shape):
-            arguments = (x, PACKED, y, *map(window_words, (rows, columns)), x.shape[-1], *self.epilogue(y, residual))
-            return [Task("channels_last:depthwise", x.shape[0] * rows.count, 4 * y.size, arguments)]
-        return self.convolve((x, PACKED, y), rows, columns, residual)
+        if not self.is_depthwise(w.shape):
+            return self.convolve((x, PACKED, y), rows, columns, residual)
+        if columns.length == columns.kernel == columns.count == 1 and not columns.before:
+            rows, columns = columns, rows  # a tile lies along a line
+        tiles, cost = x.shape[0] * rows.count * -(-columns.count // TILE_PIXELS), y.size * w.size // w.shape[0] // 4
+        arguments = (x, PACKED, y, *_depthwise_layout(rows, columns, x.shape[-1]), *self.epilogue(y, residual))
+        return [Task("depthwise:convolve", tiles, cost + y.size, arguments)]
+
+
+def _depthwise_layout(rows: Window, columns: Window, channels: int) -> tuple[Any, ...]:
+    zeros = np.zeros(((min(rows.span, rows.length) - 1) * columns.length + 1) * channels, FLOAT32)
+    shape, is_narrow = (columns.kernel, columns.stride, columns.dilation), channels < panel_width()
+    fixed = 3 if shape in _UNROLLED and not is_narrow else 1 if columns.kernel == 3 else 0
+    taps = *map(Static, shape[:fixed]), *shape[fixed:]
+    return zeros, window_words(rows), window_words(columns), channels, Static(is_narrow), *taps
 
 
 def with_spares(starts: HostArray) -> HostArray:
@@ -117,6 +138,16 @@ class MaxPool(NativeKernel):
             raise Decline("a window could step over the whole input")
         arguments = (x, y, window_words(rows), window_words(columns), x.shape[-1])
         return [Task("channels_last:max_pool", x.shape[0] * rows.count, 2 * x.size, arguments)]
+
+
+@numba_kernel("_AveragePool", dtypes=[FLOAT32])
+class AveragePool(NativeKernel):
+    def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
+        [x], [y] = inputs, outputs
+        windows = two_axes(self.op.windows(x.shape[1:-1]))
+        cells = np.concatenate([cell_counts(np, [w], FLOAT32, self.op.count_include_pad) for w in windows])
+        arguments = (x, y, *map(window_words, windows), x.shape[-1], cells)
+        return [Task("channels_last:average_pool", x.shape[0] * windows[0].count, 2 * x.size, arguments)]
 
 
 @numba_kernel("_GlobalAveragePool", dtypes=[FLOAT32])
