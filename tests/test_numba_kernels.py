@@ -109,6 +109,19 @@ def test_max_and_average_pool_and_their_gradients(rng, dtype):
         agree(ops.AvgPoolGrad(**attributes), x, y, dy, exact=False)
 
 
+@pytest.mark.parametrize("plane", [(2, 2), (3, 3), (5, 17), (14, 14), (6, 33), (7, 64), (4, 71)])
+def test_the_gradient_of_squares(rng, plane):
+    x, op = awkward(rng, (3, 13, *plane), dtypes.FLOAT32), ops.MaxPoolGradWithArgmaxV2(kernel_size=2)
+    y, argmax = ops.MaxPoolWithArgmaxV2(kernel_size=2)(x)
+    dy = awkward(rng, y.shape, x.dtype)
+    agree(op, x, dy, argmax)
+    argmax[1, ::3, -1, -1] = 0  # outside its square
+    agree(op, x, ordinary(rng, y.shape, x.dtype), argmax)
+    argmax[0, 1, 0, 0] += 2**32
+    with pytest.raises(og.KernelError, match="argmax must be in"):
+        agree(op, x, dy, argmax)
+
+
 @each_dtype(dtypes.NUMBERS)
 def test_argmax_and_argmin(rng, dtype):
     shapes = [(300_001,), (2, 150_000), (700, 3), (3, 2100, 2), (2, 5, 2500)]
@@ -120,7 +133,7 @@ def test_argmax_and_argmin(rng, dtype):
 
 @each_dtype(dtypes.FLOATS)
 def test_global_pool_and_its_gradient(rng, dtype):
-    for shape in [(1, 1, 500, 401), *((*image_shape(rng), 3)[: rng.integers(3, 6)] for _ in range(25))]:
+    for shape in [(1, 1, 500, 401), (3, 7, 4099), *((*image_shape(rng), 3)[: rng.integers(3, 6)] for _ in range(25))]:
         x = awkward(rng, shape, dtype)
         y, workspace = agree(ops.GlobalPool(mode="max", training=True), x)
         dy = ordinary(rng, y.shape, dtype)

@@ -18,6 +18,7 @@ from opgraph.infer.windows import Window
 
 _BAND_CELLS = 6 * 1024  # staged at once, so that they stay in the first-level cache
 _MAX_STAGED = 1 << 28
+_SQUARE = (2, 2, 1, 0, 0)  # a window's kernel, stride, dilation, padding, and how many there are beyond whole pairs
 
 
 @attrs.frozen
@@ -145,8 +146,12 @@ class MaxPoolGrad(_Pooling):
 class MaxPoolGradWithArgmax(_Pooling):
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         (x, dy, argmax), [dx] = inputs, outputs
-        cells = x.size // _planes(x)
-        arguments = (dy, argmax, dx, cells, dy.size // _planes(x), *self.wide_scratch(x, cells))
+        cells, windows = x.size // _planes(x), self.op.windows(x.shape[2:])
+        has_squares = {(w.kernel, w.stride, w.dilation, w.before, w.count - w.length // 2) for w in windows} == {
+            _SQUARE
+        }
+        layout = (*x.shape[2:], dy.size // _planes(x), has_squares and cells < _MAX_STAGED)
+        arguments = (dy, argmax, dx, *layout, *self.wide_scratch(x, cells))
         return [Task("pooling:argmax_gradient", _planes(x), x.size, arguments, f"argmax must be in [0, {cells - 1}]")]
 
 

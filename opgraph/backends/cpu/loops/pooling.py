@@ -13,6 +13,7 @@ from numba import uint64
 
 from opgraph.backends.cpu.loops import window_words as at
 from opgraph.backends.cpu.loops.rows import AHEAD, copy, fill, store_within
+from opgraph.backends.cpu.loops.squares import spread_over_squares
 from opgraph.backends.cpu.native.simd import (
     LANES,
     Ptr,
@@ -199,13 +200,28 @@ def _add_at(totals: Ptr, cells: int, positions: Ptr, shares: Ptr, count: int) ->
 
 @loop
 def argmax_gradient(
-    start: int, stop: int, worker: int, dy: Ptr, argmax: Ptr, dx: Ptr, cells: int, windows: int, sums: Ptr, size: int
+    start: int,
+    stop: int,
+    worker: int,
+    dy: Ptr,
+    argmax: Ptr,
+    dx: Ptr,
+    height: int,
+    width: int,
+    windows: int,
+    has_squares: int,
+    sums: Ptr,
+    size: int,
 ) -> int:
     """Adds each dy to dx at the position that `argmax` gives. A unit is a plane."""
-    totals, spread = sums + worker * size, cells // windows
+    totals, cells = sums + worker * size, height * width
+    spread = cells // windows
     fill(totals, cells, 0)
     for plane in range(start, stop):
         positions, shares, coming = argmax + plane * windows, dy + plane * windows, dx + plane * cells
+        has_room = (stop - plane - 1) * windows >= LANES
+        if has_squares and has_room and spread_over_squares(coming, shares, positions, height, width):
+            continue
         for first in range(0, windows, 8):  # the three streams are fetched together, behind the additions
             prefetch(positions, first + AHEAD // 2)
             prefetch(shares, first + AHEAD)
