@@ -18,6 +18,7 @@ from opgraph.errors import DeviceError
 LIBRARY = "library.so"
 
 _HOST = Path(__file__).parent / "host"
+_PRELUDE = "prelude.h"
 _HEADERS = ("cuda_bf16.h", "crt/host_defines.h", "nv/target")
 
 # Fibers switch stacks behind the compiler's back, which control-flow protection would take for an attack.
@@ -65,10 +66,16 @@ def build_kernels(program: Program, drop_unused: bool = False) -> Path:
     link = (*_LINK, *["-Wl,--gc-sections"] * drop_unused)
     half_types = [path.read_text("latin-1") for path in sorted(include_folders[0].glob("cuda_[bf][fp]16.h*"))]
 
+    def precompile(folder: Path) -> None:
+        """The headers are five sixths of a small kernel's build."""
+        (folder / _PRELUDE).write_text('#include "cuda_on_host.h"\n', encoding="utf-8")
+        _gxx("the emulator's headers", folder, *flags, f"-I{_HOST}", "-x", "c++-header", _PRELUDE)
+
     def build(folder: Path) -> None:
+        prelude = cached_build([_fingerprint(), *half_types, *flags], precompile) / _PRELUDE
         (folder / "kernels.cpp").write_text(text, encoding="utf-8")
         name = program.instances[0]
-        _gxx(name, folder, *flags, "-include", _HOST / "cuda_on_host.h", "-c", "kernels.cpp")
+        _gxx(name, folder, *flags, f"-I{_HOST}", "-include", prelude, "-c", "kernels.cpp")
         _gxx(name, folder, *link, "-T", _HOST / "shared_memory.ld", "kernels.o", "-o", LIBRARY)
         (folder / "kernels.o").unlink()
 
