@@ -1,6 +1,7 @@
 """The launcher, the common header, and the compile check."""
 
 import re
+import struct
 from types import SimpleNamespace
 
 import cupy
@@ -170,7 +171,10 @@ def test_nvrtc_compiles_each_instance_and_finds_the_parameters_that_gxx_does(ker
         (a, i) for a in (80, 90) for i in kernel.program.instances
     ]
     for report in reports:
-        assert report.registers > 0 and report.cubin.read_bytes().startswith(b"\x7fELF")
+        elf = report.cubin.read_bytes()
+        assert report.registers > 0 and elf.startswith(b"\x7fELF")
+        table, entry_size, entries = struct.unpack_from("<Q14xHH", elf, 32)  # of the program headers, which come last
+        assert entries and table + entry_size * entries <= len(elf)
         assert report.parameters == compile_for_host(kernel.program, report.instance).parameters
 
 

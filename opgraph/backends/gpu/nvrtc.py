@@ -26,6 +26,7 @@ from opgraph.errors import DeviceError
 
 # Subnormals are flushed as in CuPy's own kernels, so that all of a graph's nodes agree.
 _OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space", "--ptxas-options=-v")
+_CUBIN = "kernels.cubin"
 _INSTALL = "pip install 'cupy-cuda13x[ctk]' (or cupy-cuda12x[ctk]), or install the CUDA toolkit"
 
 
@@ -49,7 +50,8 @@ def build(program: Program, architecture: int) -> list[Report]:
     nvrtc, version, headers = _toolchain()
     options = (*_OPTIONS, f"-arch=sm_{architecture}", f"-I{headers}")
     folder = cached_build(
-        [version, *options, program.text, *program.instances], functools.partial(_compile, nvrtc, program, options)
+        [_CUBIN, version, *options, program.text, *program.instances],
+        functools.partial(_compile, nvrtc, program, options),
     )
     log = (folder / "log.txt").read_text(encoding="utf-8")
     reports = []
@@ -65,7 +67,7 @@ def build(program: Program, architecture: int) -> list[Report]:
                 shared_bytes=_total(usage, "bytes smem"),
                 parameters=parse_parameters(signature),
                 symbol=symbol,
-                cubin=folder / "kernels.cubin",
+                cubin=folder / _CUBIN,
             )
         )
     return reports
@@ -129,7 +131,8 @@ def _compile(nvrtc: Any, program: Program, options: Sequence[str], folder: Path)
         nvrtc.compileProgram(handle, list(options))
         symbols = {name: [nvrtc.getLoweredName(handle, part) for part in pair] for name, pair in expressions.items()}
         (folder / "symbols.json").write_text(json.dumps(symbols))
-        (folder / "kernels.cubin").write_bytes(nvrtc.getCUBIN(handle))
+        # CuPy drops the last byte, a 0, as if the cubin were text. Without it, the file is no valid ELF.
+        (folder / _CUBIN).write_bytes(nvrtc.getCUBIN(handle) + b"\0")
         (folder / "log.txt").write_text(nvrtc.getProgramLog(handle), encoding="utf-8")
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(handle).strip() or str(error)
