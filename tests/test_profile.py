@@ -56,7 +56,7 @@ def test_each_gpu_launch_is_waited_for():
     executable = og.compile(graph(), "gpu-emulated")
     with count_transfers() as transfers:
         assert {launch.device for launch in executable.profile({"x": X}, runs=1).launches} == {"gpu-emulated"}
-    assert transfers.downloads == 2 * 3  # in each of two runs: two launches and the result
+    assert transfers.downloads == 2 * 2  # in each of two runs: the one fused launch and the result
 
 
 def test_bad_arguments_are_refused(tmp_path):

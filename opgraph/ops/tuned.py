@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from opgraph.dtypes import FLOATS
+from opgraph.dtypes import FLOATS, DType
 from opgraph.infer import Context, Operand, Primitive, register_op
 from opgraph.infer.rules import match, match_axes, require_broadcasts_to, require_rank, require_shape
 from opgraph.ir import Shape, Tensor, TensorType
@@ -156,6 +156,28 @@ class ChannelsLastGlobalAveragePool(GlobalAveragePool):
     def infer_shape(self, ctx: Context, x: Operand) -> Shape:
         require_rank(ctx, x, 3, 4)
         return _channels_last(super().infer_shape(ctx, _as_written(x)))
+
+
+@register_op("_ResidualNorm")
+class ResidualNorm(Primitive):
+    """LayerNormalization of x + residual if it `centres`, and else RMSNormalization. The second output is that sum."""
+
+    axis: int = -1
+    epsilon: float = 1e-5
+    centres: bool = True
+
+    dtypes = {"x": FLOATS, "residual": "x", "scale": "x", "bias": "x"}
+
+    def infer_shape(
+        self, ctx: Context, x: Operand, residual: Operand, scale: Operand, bias: Operand | None = None
+    ) -> tuple[Shape, Shape]:
+        shape = ctx.broadcast(x, residual)
+        require_broadcasts_to(ctx, scale, shape)
+        require_broadcasts_to(ctx, bias, shape)
+        return shape, shape
+
+    def infer_type(self, ctx: Context, x: Operand, *_: Operand | None) -> tuple[DType, DType]:
+        return x.dtype, x.dtype
 
 
 @register_op("_Attention")

@@ -12,17 +12,48 @@ import numpy as np
 from opgraph import ops
 from opgraph.builder import Value
 from opgraph.dims import Size
-from opgraph.ir import Tensor
+from opgraph.dtypes import FLOAT32
+from opgraph.ir import Node, Tensor
 from opgraph.ops.elementwise import Binary, Unary
-from opgraph.ops.tuned import Linear
+from opgraph.ops.tuned import Linear, ResidualNorm
 from opgraph.passes.patterns import NUMBER, Matched, either
-from opgraph.passes.rewriting import Rewriter, rule
+from opgraph.passes.rewriting import Change, Rewriter, rule
 
 _NORMS = (ops.LayerNormalization, ops.RMSNormalization)
 
 
 def recognise_norms(graph: Rewriter) -> None:
     graph.apply(_softmax, _norm, _scale, _bias)
+
+
+def absorb_residuals(graph: Rewriter) -> None:
+    """Join an Add to the normalisation of its sum, where that has a tuned kernel. Others may read the sum too."""
+    norms = {node.inputs[0]: node for node in graph.nodes if _takes_residual(graph, node)}
+    joined: dict[Tensor, Tensor] = {}
+
+    def visit(node: Node) -> Change:
+        output = node.outputs[0]
+        if type(node.op) is not ops.Add:
+            return ((), [joined[output]]) if output in joined else None
+        norm, (a, b) = norms.get(output), (x and x.type.shape for x in node.inputs)
+        if norm is None or a is None or b is None or not graph.same_shape(a, b):
+            return None
+        op = ResidualNorm(axis=norm.op.axis, epsilon=norm.op.epsilon, centres=type(norm.op) is ops.LayerNormalization)
+        y = joined[norm.outputs[0]] = Tensor(norm.outputs[0].name, norm.outputs[0].type)
+        inputs = (*node.inputs, *norm.inputs[1:], None)[:4]
+        return [Node(norm.name, op, inputs, (y, output), norm.origin)], [output]
+
+    if norms:
+        graph.walk(visit, (ops.Add, *_NORMS))
+
+
+def _takes_residual(graph: Rewriter, norm: Node) -> bool:
+    """The joined node stands in the place of the Add, so its weights must be there from the start."""
+    if type(norm.op) not in _NORMS or len(norm.outputs) > 1 or norm.op.stash_type != FLOAT32:
+        return False
+    x, *weights = filter(None, norm.inputs)
+    are_given = all(each not in graph.producers and each.type.dtype == x.type.dtype for each in weights)
+    return are_given and graph.may_touch(norm) and graph.target.is_tuned(ResidualNorm.op_name, x.type.dtype)
 
 
 def reduced_axes(graph: Rewriter, reduction: Matched) -> list[int] | None:

@@ -23,7 +23,7 @@ from opgraph.passes.inline import inline_expansions
 from opgraph.passes.layout import keep_channels_last
 from opgraph.passes.moves import simplify_moves, uncover_transposes
 from opgraph.passes.nest import nest_chains
-from opgraph.passes.norms import recognise_norms
+from opgraph.passes.norms import absorb_residuals, recognise_norms
 from opgraph.passes.products import absorb_epilogues, make_linear
 from opgraph.passes.prune import prune
 from opgraph.passes.quantized import absorb_quantization, keeps_packed, spell_quantized
@@ -47,6 +47,7 @@ PASSES = (
     absorb_quantization,
     widen_halves,
     simplify_moves,
+    absorb_residuals,
     fuse_elementwise,
     nest_chains,
 )

@@ -71,6 +71,21 @@ def decoder(net: Network) -> Any:
     return x * ops.Sigmoid()(x)
 
 
+def quantised_decoder(net: Network) -> Any:
+    """A prompt and then a token, in onnxruntime's operators, with weights of 4 bits."""
+
+    def product(x: Any, width: int) -> Any:
+        codes = (np.arange(width * _WIDTH // 2) * 37).astype(np.uint8).reshape(width, 1, -1)
+        op = ops.microsoft.MatMulNBits(K=_WIDTH, N=width, bits=4, block_size=_WIDTH)
+        return op(x, codes, net.draw((width, 1), net.dtype) / net.dtype.type(32))
+
+    attention, cache, total = ops.microsoft.GroupQueryAttention(num_heads=_HEADS, kv_num_heads=1), [None, None], 0
+    for length in (3 * _TOKENS, 1):
+        qkv, total = product(net.fed(1, length, _WIDTH), _WIDTH + 2 * _HEAD_SIZE), total + length
+        y, *cache = attention(qkv, None, None, *cache, np.full(1, total - 1, np.int32), np.int32(total), outputs=3)
+    return y
+
+
 def convolutions(net: Network) -> Any:
     x = ops.Relu()(ops.Conv(pads=[1] * 4, strides=[2, 2])(net.fed(2, 3, 32, 32), net.weights(8, 3, 3, 3)))
     x = ops.MaxPoolND(kernel_shape=[3, 3], pads=[1] * 4)(x)
@@ -100,4 +115,4 @@ def _attend(q: Any, k: Any, v: Any, mask: Any = None) -> Any:
     return (ops.Softmax()(scores if mask is None else scores + mask) @ v).transpose(0, 2, 1, 3).reshape(2, -1, _WIDTH)
 
 
-NETWORKS = (encoder, decoder, convolutions, formulas, loops)
+NETWORKS = (encoder, decoder, quantised_decoder, convolutions, formulas, loops)

@@ -2,6 +2,7 @@ import os
 import sys
 
 import pytest
+from cuda_checks import checker
 
 from opgraph.backends.device import find_device
 
@@ -17,3 +18,8 @@ def emulated():
 def gpu(emulated):
     """The device of tests that hold on any GPU: the real one when OPGRAPH_TEST_GPU=1."""
     return find_device("gpu") if os.environ.get("OPGRAPH_TEST_GPU") == "1" else emulated
+
+
+@pytest.fixture
+def check(gpu, monkeypatch):
+    return checker(gpu, monkeypatch)

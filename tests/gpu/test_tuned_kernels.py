@@ -1,84 +1,20 @@
 """The CUDA kernels against the CPU's plain ones, on awkward inputs, through every launch strategy."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
+from checked_passes import lower_and_check
+from cuda_checks import awkward, compiled, noise
 
 import opgraph as og
 from opgraph import dtypes, ops
-from opgraph.backends.gpu import cap_grid
+from opgraph.backends.choice import Settings
 from opgraph.backends.gpu.kernels import base
-from opgraph.backends.gpu.launcher import Instance
-from opgraph.backends.kernel import TensorInfo
+from opgraph.ops import tuned
+from opgraph.ops.narrow import BlockLinear
 from opgraph.testing.comparing import difference
-from opgraph.testing.emulator import thread_order
-
-# A thread order, and a cap on the grid that takes grid-stride loops round.
-SCHEDULES = [("forward", 2**31 - 1), ("reverse", 2), (7, 3)]
-
-
-def awkward(shape, dtype, seed=0, special=0.3):
-    """Many ties; a share of the planes or rows also hold the type's ends, NaN and -0.0, or its lowest value alone."""
-    rng, dtype = np.random.default_rng(seed), dtypes.as_dtype(dtype)
-    x = rng.integers(0 if dtype in dtypes.UNSIGNED else -20, 20, shape).astype(dtype)
-    rows = x.reshape(-1, shape[-1] * shape[-2] if len(shape) == 4 else shape[-1])
-    ends = list(dtypes.limits(dtype)) + [np.nan, np.nan, -0.0] * (dtype in dtypes.FLOATS)
-    for row in rows:
-        if rng.random() < special:
-            if rng.random() < 0.3:
-                row[:] = ends[rng.integers(2)]
-            for _ in range(rng.integers(5)):
-                row[rng.integers(row.size)] = ends[rng.integers(len(ends))]
-    return x
-
-
-def noise(shape, dtype, seed=1):
-    """Floats whose sums depend on their order, or integers whose sums wrap."""
-    rng, dtype = np.random.default_rng(seed), dtypes.as_dtype(dtype)
-    if dtype in dtypes.FLOATS:
-        return rng.standard_normal(shape).astype(dtype)
-    return rng.integers(*dtypes.limits(dtype), shape, dtype, endpoint=True)
-
-
-def compiled(op, arrays, device, outputs=None, **settings):
-    g = og.Graph()
-    results = g.apply(op, *(g.input(f"x{i}", x.dtype, x.shape) for i, x in enumerate(arrays)), outputs=outputs)
-    g.output(*results if isinstance(results, tuple) else [results])
-    return og.compile(g, device, **settings)
-
-
-@pytest.fixture
-def check(gpu, monkeypatch):
-    """Holds the CUDA kernel to the CPU's answer, and to the same bits under each schedule. Returns the kernel.
-
-    It also checks that warming up would have compiled all that was launched.
-    """
-    kernels, launched = [], set()
-    set_rows, bind = base.SlabKernel.set_rows, Instance.bind
-    monkeypatch.setattr(
-        base.SlabKernel, "set_rows", lambda self, *sizes: kernels.append(self) or set_rows(self, *sizes)
-    )
-    monkeypatch.setattr(Instance, "bind", lambda self, *arguments: launched.add(self) or bind(self, *arguments))
-
-    def check(op, *arrays, exact=True, outputs=None):
-        launched.clear()
-        expected = compiled(op, arrays, "cpu", outputs, tuned=False).call(arrays)
-        exe = compiled(op, arrays, gpu.name, outputs, kernels={op.op_name: "cuda"})
-        runs = []
-        for order, blocks in SCHEDULES:
-            with thread_order(order), cap_grid(blocks):
-                runs.append(exe.call(arrays))
-        for actual, wanted in zip(runs[0], expected, strict=True):
-            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-            assert difference(actual, wanted) is None
-            assert not exact or np.array_equal(actual, wanted, equal_nan=actual.dtype in dtypes.FLOATS)
-        assert len({b"".join(result.tobytes() for result in run) for run in runs}) == 1
-        infos = ([TensorInfo(array.dtype) for array in group] for group in (arrays, expected))
-        assert launched <= set(kernels[-1].instances(*infos))
-        return kernels[-1]
-
-    return check
 
 
 def team_of(kernel):
@@ -281,6 +217,126 @@ def test_onnx_forms_share_the_kernels(check, op, shape, outputs):
     check(op, awkward(shape, "float32"), outputs=outputs, exact="Average" not in op.op_name)
 
 
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(300, 3), (19, 96), (3, 4104)])
+def test_a_residual_and_its_normalisation(check, dtype, shape):
+    x, residual, scale, bias = (noise(shape[seed // 2 :], dtype, seed) for seed in range(4))
+    x[1, 1], residual[2, 0] = np.nan, np.inf
+    check(tuned.ResidualNorm(epsilon=0.01), x, residual, scale, bias, exact=False)
+    check(tuned.ResidualNorm(centres=False), x, residual, scale, exact=False)
+
+
+@pytest.mark.parametrize("norm", [ops.LayerNormalization(), ops.RMSNormalization(epsilon=0.1)], ids=["layer", "rms"])
+def test_an_add_joins_the_normalisation_of_its_sum(gpu, norm):
+    g, scale = og.Graph(), noise((24,), "float32")
+    x, y, row = g.input("x", "float32[N, 24]"), g.input("y", "float32[N, 24]"), g.input("row", "float32[24]")
+    total = x + y
+    early = ops.Softmax()(total)
+    g.output(early=early, total=total, a=norm(total, scale), b=norm(total, row), c=norm(x + row, scale))
+    g.output(d=norm(y + early, ops.Softmax()(row)))  # its scale is computed after the sum
+    nodes = lower_and_check(g.draft.program(), Settings(gpu.name)).nodes
+    assert [node.op.op_name for node in nodes if "Norm" in node.op.op_name] == ["_ResidualNorm", *[norm.op_name] * 3]
+    feeds = {"x": noise((5, 24), "float32", 2), "y": noise((5, 24), "float32", 3), "row": noise((24,), "float32", 4)}
+    actual, expected = og.compile(g, gpu.name).run(feeds), og.compile(g, tuned=False).run(feeds)
+    assert [difference(actual[name], expected[name]) for name in expected] == [None] * 6
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
+@pytest.mark.parametrize("channels", [3, 24])
+def test_pooling_with_the_channels_last(check, dtype, channels):
+    x = awkward((2, 9, 7, channels), dtype)
+    for attributes in [
+        {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4},
+        {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": True},
+        {"kernel_shape": [4, 2], "dilations": [1, 3], "pads": [2, 0, 1, 1]},
+    ]:
+        check(tuned.ChannelsLastMaxPool(**attributes), x)
+    check(tuned.ChannelsLastMaxPool(kernel_shape=[3], strides=[2]), x[0].copy())
+    assert check(tuned.ChannelsLastGlobalAveragePool(), x, exact=False).parts > 1
+    assert check(tuned.ChannelsLastGlobalAveragePool(), x[0].copy(), exact=False).parts == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "axes", "strategy"),
+    [
+        ((30, 2, 49), [-1, 1], "warp"),
+        ((70_001,), [], "block, split"),
+        ((9, 3, 1, 4, 7), [1, 3], "columns"),
+        ((70, 1, 40), [0], "packed columns, split"),
+    ],
+)
+def test_reductions(check, dtype, shape, axes, strategy):
+    x, chosen = awkward(shape, dtype, special=0.1), [axes] * bool(axes)
+    for op in (
+        ops.ReduceMax,
+        ops.ReduceMin,
+        ops.ReduceSum,
+        ops.ReduceMean,
+        ops.ReduceL1,
+        ops.ReduceL2,
+        ops.ReduceSumSquare,
+    ):
+        assert strategy_of(check(op(keepdims=False), x, *chosen, exact="ReduceMa" in op.op_name)) == strategy
+
+
+def test_sums_to_a_shape_integer_extremes_and_ranges(check):
+    for shape in ([5], [3, 1, 5], [3, 4, 1], [1]):
+        check(ops.SumTo(), noise((3, 4, 5), "float64"), shape, exact=False)
+    check(ops.ReduceMin(), noise((3, 40, 16), "int8"), [1])
+    check(ops.ReduceMax(), noise((3, 40), "uint64"), [1])
+    check(ops.Range(), 2**40, -(2**40), -(2**31))
+    check(ops.Range(), np.int32(-(2**31)), np.int32(2**31 - 1), np.int32(2**22))
+
+
+def block_product(dtype, bits, rows, depth, columns, block):
+    """The operands of a `_BlockLinear`."""
+    rng, blocks = np.random.default_rng(0), -(-depth // block)
+    w, zeros = (
+        rng.integers(256, size=(columns, blocks, block * bits // 8), dtype="u1"),
+        rng.integers(2**bits, size=(columns, blocks), dtype="u1"),
+    )
+    scales = (noise(zeros.shape, "float32") / (2**bits * depth**0.5)).astype(dtype)
+    return noise((rows, depth), dtype), w, scales, zeros, noise((columns,), dtype, 2), noise((rows, columns), dtype, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "block", "team"),
+    [(1, 2400, 6, 48, "block"), (6, 75, 37, 32, "warp"), (3, 16, 5, 16, "thread")],
+)
+def test_products_with_packed_weights(check, gpu, dtype, bits, rows, depth, columns, block, team):
+    op, arrays = BlockLinear(depth=depth, bits=bits), block_product(dtype, bits, rows, depth, columns, block)
+    assert team_of(check(op, *arrays, exact=False)) == team
+    unpacking = compiled(op, arrays, gpu.name, kernels={op.op_name: "unpacking"})
+    assert difference(unpacking.call(arrays)[0], compiled(op, arrays, "cpu", tuned=False).call(arrays)[0]) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("activation", "spelled_out"), [("clip", False), *tuned.GATED])
+def test_the_epilogue_of_a_product_with_packed_weights(check, activation, spelled_out):
+    *arrays, residual = block_product("float32", 4, 2, 32, 9, 16)
+    residual[0, :4] = -np.inf, np.inf, np.nan, -1e30
+    op = BlockLinear(depth=32, activation=activation, spelled_out=spelled_out, low=-0.5, high=1.0)
+    check(op, *arrays, residual, exact=False)
+
+
+@pytest.mark.slow
+def test_quantised_weights_stay_packed_for_a_token_and_are_unpacked_for_a_prompt(gpu):
+    x, w, scales, *_ = block_product("float16", 4, 40, 128, 48, 32)
+    g = og.Graph()
+    product = ops.microsoft.MatMulNBits(K=128, N=48, bits=4, block_size=32)
+    g.output(y=ops.Relu()(product(g.input("x", "float16[N, 128]"), w, scales)))
+    codes = np.stack([w & 15, w >> 4], -1).reshape(48, 4, 32) - 8.0
+    expected = np.maximum(x @ (codes * scales[..., None]).reshape(48, 128).T, 0).astype("float16")
+    exe = og.compile(g, gpu.name)
+    for rows, kernel in ((1, "cuda"), (40, "unpacking")):
+        assert difference(exe.call([x[:rows]])[0], expected[:rows]) is None
+        assert re.search(f"_BlockLinear .*: {kernel} on", exe.explain())
+
+
 def test_tensors_beyond_32_bit_offsets_go_in_slabs(check, monkeypatch):
     monkeypatch.setattr(base, "MAX_ELEMENTS", 1500)
     x, attrs = awkward((3, 25, 5, 7), "float32"), {"kernel_size": 2, "strides": 1}
@@ -296,6 +352,9 @@ def test_tensors_beyond_32_bit_offsets_go_in_slabs(check, monkeypatch):
         (ops.ArgMaxWithValue(axis=2), x),
         (ops.UniqueWithPad(batch_rank=1), rows, noise((75,), "float32")),
         (ops.Softmax(), rows),
+        (ops.ReduceSum(), rows, [1]),
+        (tuned.ChannelsLastMaxPool(kernel_shape=[2]), x.reshape(75, 5, 7)),
+        (tuned.ResidualNorm(), *(noise(rows.shape[seed // 2 :], "float32", seed) for seed in range(3))),
         (ops.LayerNormalization(), noise(rows.shape, "float32"), noise((35,), "float32")),
     ]:
         kernel = check(op, *arrays, exact=False)

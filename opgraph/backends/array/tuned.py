@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from opgraph.backends.array.activations import gelu, hard_swish, swish
 from opgraph.backends.array.common import array_kernel, in_float32, widened
 from opgraph.backends.array.convolution import conv
 from opgraph.backends.array.linalg import product
+from opgraph.backends.array.normalization import layer_normalization, rms_normalization
 from opgraph.backends.array.pooling import average_pool, max_pool_nd
 from opgraph.backends.array.softmax import softmax
 from opgraph.backends.array.tiling import tiles
@@ -134,23 +135,22 @@ def channels_last_global_average_pool(xp: ArrayModule, op: tuned.ChannelsLastGlo
     return (planes.sum(axis=2) / op.divisor(x.shape[1:-1])).reshape(len(x), *[1] * (x.ndim - 2), x.shape[-1])
 
 
+@array_kernel("_ResidualNorm")
+def residual_norm(
+    xp: ArrayModule, op: tuned.ResidualNorm, x: Array, residual: Array, scale: Array, bias: Array | None
+) -> tuple[Array, Array]:
+    total, norm = x + residual, ops.LayerNormalization if op.centres else ops.RMSNormalization
+    plain = norm(axis=op.axis, epsilon=op.epsilon)
+    if isinstance(plain, ops.LayerNormalization):
+        return layer_normalization(xp, plain, total, scale, bias)[0], total
+    return rms_normalization(xp, plain, total, scale), total
+
+
 @array_kernel("_Attention")
 @in_float32
 def scaled_attention(
     xp: ArrayModule, op: tuned.ScaledAttention, q: Array, k: Array, v: Array, mask: Array | None
 ) -> Array:
-    return attend(xp, op, (q, k, v), mask, lambda scores: softmax(xp, _SOFTMAX, scores))
-
-
-def attend(
-    xp: ArrayModule,
-    op: tuned.ScaledAttention,
-    qkv: Sequence[Array],
-    mask: Array | None,
-    weigh: Callable[[Array], Array],
-) -> Array:
-    """`weigh` is a softmax along the last axis."""
-
     def by_head(a: Array, b: Array) -> Array:
         if op.share == 1:
             return xp.matmul(a, b)
@@ -158,13 +158,13 @@ def attend(
         stacked = a.reshape(batch, heads // op.share, op.share * rows, inner)
         return xp.matmul(stacked, b).reshape(batch, heads, rows, b.shape[3])
 
-    q, k, v = (x.transpose(perm) for x, perm in zip(qkv, (op.q_perm, op.k_perm, op.v_perm)))
+    q, k, v = (x.transpose(perm) for x, perm in zip((q, k, v), (op.q_perm, op.k_perm, op.v_perm)))
     scores = by_head(q if op.scale == 1 else q * op.scale, k)
     if mask is not None:
         scores = xp.add(
             scores, mask, out=scores if np.broadcast_shapes(scores.shape, mask.shape) == scores.shape else None
         )
-    weights = weigh(scores) if scores.size else scores
+    weights = softmax(xp, _SOFTMAX, scores) if scores.size else scores
     if op.nan_to_zero:
         xp.copyto(weights, 0, where=xp.isnan(weights))
     return by_head(weights, v).transpose(op.out_perm)

@@ -1,3 +1,14 @@
 """The tuned GPU kernels: each module chooses launches at resize for the CUDA source beside it."""
 
-from opgraph.backends.gpu.kernels import fused, fused_products, normalize, pool, reduce, unique  # noqa: F401
+from opgraph.backends.gpu.kernels import (  # noqa: F401
+    attend,
+    blocks,
+    fused,
+    fused_products,
+    move,
+    normalize,
+    pool,
+    reduce,
+    rotate,
+    unique,
+)

@@ -10,7 +10,7 @@ import numpy as np
 
 from opgraph.backends.device import Array, HostArray, Stream
 from opgraph.backends.gpu.launcher import CudaKernel, Instance, TemplateArguments
-from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
+from opgraph.backends.kernel import SMALL_TENSOR, Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
 from opgraph.dtypes import DType
 
@@ -82,6 +82,13 @@ def layout(axes: Sequence[Sequence[int]]) -> list[int]:
     return [len(axes), *fields, *[0] * (len(fields) // len(axes) * (MAX_AXES - len(axes)))]
 
 
+def values_of(x: TensorInfo) -> list[Any]:
+    """Return the elements of an input that the host holds."""
+    if x.data is None:
+        raise Decline("the values of an input that it needs come only with the launch")
+    return list(x.data.ravel().tolist())
+
+
 def per_item(count: int) -> tuple[int, int]:
     """Return the grid and the block that give each item a thread."""
     return ceil_div(count, BLOCK), BLOCK
@@ -116,6 +123,20 @@ class SlabKernel(KernelMod):
             self.slab = MAX_ELEMENTS // row_size // PACK_BYTES * PACK_BYTES  # so that each slab starts aligned
             if not self.slab:
                 raise Decline(f"rows of {row_size} elements are too long for its 32-bit offsets")
+
+    def set_whole(self, *tensors: TensorInfo | None) -> None:
+        """`set_rows` for an operator that is not cut into slabs. Small tensors are left to its array kernel."""
+        if any(x and x.shape is None for x in tensors):
+            raise Decline("a shape depends on data")
+        largest = max(x.size for x in tensors if x)
+        if largest > MAX_ELEMENTS:
+            raise Decline(f"a tensor of {largest} elements is too large for its 32-bit offsets")
+        self.require_worth(largest)
+        self.set_rows(1, largest)
+
+    def require_worth(self, size: int) -> None:
+        if size < SMALL_TENSOR and not (self.forced or self.among_many):
+            raise Decline("one node on small tensors is not worth compiling for")
 
     def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
         """Return every instance that it may launch for these dtypes, at any size."""

@@ -84,6 +84,13 @@ __device__ inline i64 load_index(const void* indices, bool wide, u32 at) {
     return wide ? static_cast<const i64*>(indices)[at] : static_cast<const i32*>(indices)[at];
 }
 
+// An index that may count from the end. One out of range raises the flag, and stands for 0.
+__device__ inline u32 from_front(i64 index, u32 length, ErrorFlag* flag) {
+    if (index >= -i64(length) && index < length) return index < 0 ? index + length : index;
+    flag->raise();
+    return 0;
+}
+
 __device__ inline void store_index(void* indices, bool wide, u32 at, u32 index) {
     if (wide) static_cast<i64*>(indices)[at] = index;
     else static_cast<i32*>(indices)[at] = i32(index);

@@ -11,7 +11,6 @@ from opgraph.backends.expressions import ALL_EXPRESSIONS, Code, code_of, value_d
 from opgraph.backends.gpu.kernels import base
 from opgraph.backends.gpu.kernels.base import Arrays, Infos, Launch, SlabKernel, cuda_kernel
 from opgraph.backends.gpu.launcher import CudaKernel, Instance
-from opgraph.backends.kernel import SMALL_TENSOR, Decline
 from opgraph.dtypes import ALL, FLOAT64, DType
 from opgraph.ops.fused import Fused
 
@@ -48,8 +47,8 @@ class Chain(SlabKernel):
 
     def resize(self, inputs: Infos, outputs: Infos) -> None:
         [y] = outputs
-        if len(self.op.links) == 1 and y.size < SMALL_TENSOR and not (self.forced or self.among_many):
-            raise Decline("one node on small tensors is not worth compiling for")
+        if len(self.op.links) == 1:
+            self.require_worth(y.size)
         *inner, outer = axes = collapsed_axes(y.shape, [x.shape for x in inputs])
         self.row_size = math.prod(size for size, *_ in inner)
         self.set_rows(outer[0], self.row_size)

@@ -1,4 +1,4 @@
-"""Products and attention, whose elementwise steps and softmax run as CUDA kernels around cuBLAS's products."""
+"""CuPy's products, with their epilogue as one CUDA kernel after them."""
 
 from __future__ import annotations
 
@@ -6,21 +6,16 @@ from collections.abc import Sequence
 
 from opgraph import ops
 from opgraph.backends.array import tuned as plain
-from opgraph.backends.array.common import widened
 from opgraph.backends.device import Array, Stream
 from opgraph.backends.expressions import form_of
-from opgraph.backends.gpu.kernels.base import cuda_kernel
 from opgraph.backends.gpu.kernels.fused import Chain
-from opgraph.backends.gpu.kernels.normalize import Softmax
 from opgraph.backends.kernel import Decline, KernelMod, TensorInfo
 from opgraph.backends.registration import TUNED, register_kernel
-from opgraph.dtypes import FLOAT32, accumulator
+from opgraph.dtypes import FLOAT32
 from opgraph.infer import Primitive
 from opgraph.ir import Node
 from opgraph.ops import tuned
 from opgraph.ops.fused import Fused, Link
-
-_SOFTMAX = ops.Softmax()
 
 
 def part(whole: KernelMod, kind: type[KernelMod], op: Primitive) -> KernelMod:
@@ -78,24 +73,3 @@ class Linear(_Finished, plain.Linear):
 @register_kernel("_Conv", device="gpu", dtypes=[FLOAT32], priority=TUNED, name="cuda")
 class Conv(_Finished, plain.ChannelsLastConv):
     pass
-
-
-@cuda_kernel("_Attention")
-class Attention(KernelMod):
-    def warm_up(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        scores = [TensorInfo(accumulator(outputs[0].dtype))]
-        part(self, Softmax, _SOFTMAX).warm_up(scores, scores)
-
-    def launch(
-        self, inputs: Sequence[Array], workspace: Sequence[Array], outputs: Sequence[Array], stream: Stream
-    ) -> None:
-        xp, (*qkv, mask) = stream.xp, (None if x is None else widened(x) for x in inputs)
-
-        def softmax(scores: Array) -> Array:
-            kernel, infos = part(self, Softmax, _SOFTMAX), [TensorInfo(scores.dtype, scores.shape)]
-            weights = xp.empty(scores.shape, scores.dtype)
-            kernel.resize(infos, infos)
-            kernel.launch([xp.ascontiguousarray(scores)], (), [weights], stream)
-            return weights
-
-        xp.copyto(outputs[0], plain.attend(xp, self.op, qkv, mask, softmax), casting="unsafe")

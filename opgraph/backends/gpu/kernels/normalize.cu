@@ -47,18 +47,27 @@ __global__ void __launch_bounds__(max_team, sizeof(T) < 8 ? 2 : 1)
 }
 
 // LayerNormalization if it `centres`, else RMSNormalization. `bias`, `means` and `inverse_deviations` may be null.
+// With a `residual`, it writes x + residual to `total` and normalises that. A thread reads back only what it wrote.
 template <class T>
 __global__ void __launch_bounds__(max_team)
-    normalize(const T* __restrict__ x, const T* __restrict__ scale, const T* __restrict__ bias, T* __restrict__ y,
-              Accumulator<T>* means, Accumulator<T>* inverse_deviations, u32 rows, u32 length, u32 team_size,
-              Accumulator<T> epsilon, bool centres) {
+    normalize(const T* __restrict__ x, const T* __restrict__ residual, const T* __restrict__ scale,
+              const T* __restrict__ bias, T* __restrict__ y, T* total, Accumulator<T>* means,
+              Accumulator<T>* inverse_deviations, u32 rows, u32 length, u32 team_size, Accumulator<T> epsilon,
+              bool centres) {
     using Real = Accumulator<T>;
     const bool packed = length % Pack<T>::size == 0;  // or a row would not line up with the scale
     for_each_row(rows, team_size, [&](const Team& team, u32 row) {
         const u32 begin = row * length;
+        if (residual)
+            team.walk(x + begin, length, 1, packed, [&](auto pack, u32 i) {
+                constexpr int n = decltype(pack)::size;
+                const Pack<T, n> added = load<n>(residual + begin + i);
+                store(total + begin + i, make_pack<T, n>([&](int k) { return widen(pack[k]) + widen(added[k]); }));
+            });
+        const T* source = (residual ? total : x) + begin;
         auto mean_of = [&](auto term) {
             Real sum = 0;
-            team.walk(x + begin, length, 1, packed, [&](auto pack, u32) {
+            team.walk(source, length, 1, packed, [&](auto pack, u32) {
 #pragma unroll
                 for (int k = 0; k < pack.size; ++k) sum += term(widen(pack[k]));
             });
@@ -67,7 +76,7 @@ __global__ void __launch_bounds__(max_team)
         // Two passes, since the mean of the squares less the squared mean cancels badly.
         const Real mean = centres ? mean_of([](Real value) { return value; }) : 0;
         const Real inverse = 1 / sqrt(mean_of([&](Real value) { return (value - mean) * (value - mean); }) + epsilon);
-        team.walk(x + begin, length, 1, packed, [&](auto pack, u32 i) {
+        team.walk(source, length, 1, packed, [&](auto pack, u32 i) {
             constexpr int n = decltype(pack)::size;
             const Pack<T, n> factors = load<n>(scale + i), offsets = bias ? load<n>(bias + i) : factors;
             store(y + begin + i, make_pack<T, n>([&](int k) {

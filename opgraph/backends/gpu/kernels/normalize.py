@@ -1,9 +1,9 @@
-"""Softmax, LayerNormalization and RMSNormalization: the launches of normalize.cu."""
+"""Softmax, and the normalisations with or without a residual: the launches of normalize.cu."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from opgraph.backends.array.argmax import split_at_axis
 from opgraph.backends.gpu.kernels import base
@@ -40,7 +40,7 @@ class Softmax(SlabKernel):
 
 @cuda_kernel("LayerNormalization", "RMSNormalization")
 class Normalize(SlabKernel):
-    row_inputs = (0,)
+    row_inputs: Container[int] = (0,)
 
     def init(self, inputs: Infos, outputs: Infos) -> None:
         x, scale = inputs[:2]
@@ -65,8 +65,28 @@ class Normalize(SlabKernel):
     def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
         return [_NORMALIZE[inputs[0].dtype]]
 
+    def operands(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        """Return the kernel's arrays, in the order of its parameters."""
+        return [inputs[0], None, *base.padded(inputs[1:], 2), outputs[0], None, *base.padded(outputs[1:], 2)]
+
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
-        arrays = (*base.padded(inputs, 3), *base.padded(outputs, 3))
+        arrays = self.operands(inputs, outputs)
         yield _NORMALIZE[inputs[0].dtype].bind(
             *base.per_row(rows, self.team), *arrays, rows, self.length, self.team, float(self.op.epsilon), self.centres
         )
+
+
+@cuda_kernel("_ResidualNorm")
+class ResidualNorm(Normalize):
+    row_inputs = (0, 1)
+
+    def init(self, inputs: Infos, outputs: Infos) -> None:
+        self.centres = self.op.centres
+
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
+        if inputs[0].shape != inputs[1].shape:
+            raise Decline("the sum broadcasts")
+        super().resize(inputs[1:], outputs)
+
+    def operands(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        return [*inputs, *outputs, None, None]

@@ -1,15 +1,12 @@
 // Max and average pooling, a thread to a window. Neighbouring windows share cache lines, so x leaves memory once.
 #include "windows.cuh"
 
-// Calls `visit(value, cell, is_real)` in row-major order. For a window of K by K the loops unroll, and a tap in the
+// Calls `visit(cell, is_real)` in row-major order. For a window of K by K the loops unroll, and a tap in the
 // padding repeats the nearest real one, so that no branch keeps the loads apart. K is 0 for any other window.
-template <int K, class T, class Visit>
-__device__ inline void for_each_tap(const T* x, const Pooling& p, const Place& at, Visit visit) {
+template <int K, class Visit> __device__ inline void for_each_tap(const Pooling& p, const Place& at, Visit visit) {
     const Range rows = p.down.real_taps(at.row), columns = p.across.real_taps(at.column);
-    const T* plane = x + at.plane * p.cells();
     auto tap = [&](i32 i, i32 j, bool is_real) {
-        u32 cell = p.down.cell(at.row, i) * p.across.length.value + p.across.cell(at.column, j);
-        visit(widen(plane[cell]), cell, is_real);
+        visit(p.down.cell(at.row, i) * p.across.length.value + p.across.cell(at.column, j), is_real);
     };
     if constexpr (K == 0) {
         for (i32 i = rows.first; i <= rows.last; ++i)
@@ -31,7 +28,8 @@ __global__ void max_pool(const T* __restrict__ x, T* __restrict__ y, void* argma
         Accumulator<T> best = 0;
         u32 winner = 0;
         bool is_first = true;
-        for_each_tap<K>(x, p, at, [&](Accumulator<T> value, u32 cell, bool) {
+        for_each_tap<K>(p, at, [&](u32 cell, bool) {
+            const Accumulator<T> value = widen(x[at.plane * p.cells() + cell]);
             if (is_first | overtakes(value, best, true)) best = value, winner = cell;
             is_first = false;
         });
@@ -46,9 +44,26 @@ __global__ void average_pool(const T* __restrict__ x, T* __restrict__ y, u32 cou
         const Place at(window, p.down.count, p.across.count);
         Accumulator<T> sum = 0;
         i32 cells = 0;
-        for_each_tap<K>(x, p, at, [&](Accumulator<T> value, u32, bool is_real) {
+        for_each_tap<K>(p, at, [&](u32 cell, bool is_real) {
+            const Accumulator<T> value = widen(x[at.plane * p.cells() + cell]);
             if (is_real) sum += value, ++cells;
         });
         y[window] = convert<T>(sum / cells);
+    });
+}
+
+// With the channels last, a thread takes N of them in one window. `packs` is how many threads that makes for a window.
+template <class T, int N, int K>
+__global__ void max_pool_channels(const T* __restrict__ x, T* __restrict__ y, u32 count, Pooling p, Divisor packs) {
+    for_each_item(count, [&](u32 item) {
+        const Place at(packs.quotient(item), p.down.count, p.across.count);
+        auto best = make_pack<Accumulator<T>, N>([](int) { return lowest<f32>(); });
+        for_each_tap<K>(p, at, [&](u32 cell, bool) {
+            const auto values = load<N>(x + ((at.plane * p.cells() + cell) * packs.value + packs.remainder(item)) * N);
+#pragma unroll
+            for (int k = 0; k < N; ++k)
+                best[k] = overtakes(widen(values[k]), best[k], true) ? widen(values[k]) : best[k];
+        });
+        store(y + item * N, make_pack<T, N>([&](int k) { return best[k]; }));
     });
 }

@@ -26,6 +26,11 @@ _MOST_TILES = 2048  # at a time; nearly always, their blocks find nothing to do
 _FARTHEST = 2**30  # so that the sum of two coordinates fits an int32
 
 _MAX = base.from_file("pool.cu", "max_pool", [*_UNROLLED, *((dtype, _ANY_SIZE) for dtype in NUMBERS)])
+_BY_CHANNELS = [
+    *((dtype, base.pack_size(dtype), size) for dtype, size in _UNROLLED),
+    *((dtype, packing, _ANY_SIZE) for dtype in FLOATS for packing in (1, base.pack_size(dtype))),
+]
+_MAX_CHANNELS = base.from_file("pool.cu", "max_pool_channels", _BY_CHANNELS)
 _AVERAGE = base.from_file("pool.cu", "average_pool", [*_UNROLLED, *((dtype, _ANY_SIZE) for dtype in FLOATS)])
 _MAX_GRAD = base.from_file("pool_grad.cu", "max_pool_grad", base.both_packings(_SUMMED))
 _REDO = base.from_file("pool_grad.cu", "redo_planes_with_strays", [(dtype, _TILE) for dtype in _SUMMED])
@@ -93,6 +98,26 @@ class MaxPool(_Windowed):
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         yield self.max_pool(rows, inputs[0], *base.padded(outputs, 2))
+
+
+@cuda_kernel("_MaxPool")
+class ChannelsLastMaxPool(_Windowed):
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
+        [x], [y] = inputs, outputs
+        batch, *spatial, channels = x.shape
+        self.plan(TensorInfo(x.dtype, (batch, 1, *spatial)))
+        self.set_rows(batch, max(x.size, y.size) // batch)
+        self.packing = base.packing(x.dtype, channels)
+        self.size, self.packs = self.size if self.packing > 1 else _ANY_SIZE, channels // self.packing
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [_MAX_CHANNELS[arguments] for arguments in _BY_CHANNELS if arguments[0] == inputs[0].dtype]
+
+    def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
+        count, packs = rows * self.windows * self.packs, base.struct(*base.divisor(self.packs))
+        yield _MAX_CHANNELS[inputs[0].dtype, self.packing, self.size].bind(
+            *base.per_item(count), *inputs, *outputs, count, self.pooling, packs
+        )
 
 
 @cuda_kernel("AvgPool", "AveragePool")

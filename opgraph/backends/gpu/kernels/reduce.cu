@@ -1,4 +1,4 @@
-// The extreme element, or the mean, along the middle axis of an (outer, length, inner) array.
+// The extreme element, or a sum, along the middle axis of an (outer, length, inner) array.
 #include "team.cuh"
 
 struct Reduction {
@@ -8,6 +8,7 @@ struct Reduction {
     u32 part_length;
     u32 team_size;
     u32 least, last_nan_wins, wide_indices;
+    u32 power, takes_root;  // a sum is of the elements for power 0, and otherwise of that power of their magnitudes
 };
 
 // A minimum is sought as the maximum of the mirrored values.
@@ -42,9 +43,16 @@ template <class T> struct Mean {
     static constexpr u32 index = 0;
 
     __device__ static Mean start() { return {0}; }
-    __device__ void add(T element, u32, const Reduction&) { sum += widen(element); }
     __device__ static Mean merge(Mean a, Mean b, const Reduction&) { return {a.sum + b.sum}; }
-    __device__ T result(const Reduction&, f64 divisor) const { return convert<T>(sum / Accumulator<T>(divisor)); }
+
+    __device__ void add(T element, u32, const Reduction& r) {
+        const Accumulator<T> x = widen(element);
+        sum += x * (r.power == 2 ? x : r.power == 1 && x < 0 ? -1 : 1);
+    }
+
+    __device__ T result(const Reduction& r, f64 divisor) const {
+        return convert<T>(r.takes_root ? sqrt(sum) : sum / Accumulator<T>(divisor));
+    }
 };
 
 template <class T, bool Averages> using StateOf = typename Choose<Averages, Mean<T>, Extreme<T>>::type;
@@ -79,26 +87,28 @@ __global__ void __launch_bounds__(max_team) reduce_rows(const T* __restrict__ x,
 }
 
 // A thread takes N neighbouring columns. Parts interleave, so that loads coalesce however few the columns are.
-template <class T, int N>
-__global__ void extremes_of_columns(const T* __restrict__ x, T* values, void* indices, void* partials, u32 count,
-                                    Reduction r) {
+template <class T, bool Averages, int N>
+__global__ void reduce_columns(const T* __restrict__ x, T* values, void* indices, void* partials, u32 count,
+                               Reduction r, f64 divisor) {
+    using State = StateOf<T, Averages>;
     const u32 inner = r.columns.value * N, parts = r.parts.value;
     for_each_item(count, [&](u32 item) {
         u32 column = r.columns.remainder(item) * N, line = r.columns.quotient(item);
         u32 outer = r.parts.quotient(line), part = r.parts.remainder(line), at = outer * inner + column;
-        Extreme<T> best[N];
+        State best[N];
 #pragma unroll
-        for (Extreme<T>& state : best) state = Extreme<T>::start();
+        for (State& state : best) state = State::start();
         stream_packs<N>(x + outer * r.length * inner + column, inner, part, r.length, parts, [&](auto pack, u32 i) {
 #pragma unroll
             for (int k = 0; k < N; ++k) best[k].add(pack[k], i, r);
         });
         if (partials) {
 #pragma unroll
-            for (int k = 0; k < N; ++k) static_cast<Extreme<T>*>(partials)[(at + k) * parts + part] = best[k];
+            for (int k = 0; k < N; ++k) static_cast<State*>(partials)[(at + k) * parts + part] = best[k];
             return;
         }
-        if (values) store(values + at, make_pack<T, N>([&](int k) { return best[k].result(r, 1); }));
+        if (values) store(values + at, make_pack<T, N>([&](int k) { return best[k].result(r, divisor); }));
+        if (Averages || !indices) return;
         auto index = [&](int k) { return best[k].index; };
         if (r.wide_indices) store(static_cast<i64*>(indices) + at, make_pack<i64, N>(index));
         else store(static_cast<i32*>(indices) + at, make_pack<i32, N>(index));

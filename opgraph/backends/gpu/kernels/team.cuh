@@ -21,7 +21,9 @@ __device__ inline void stream_packs(const T* base, u32 stride, u32 begin, u32 en
 }
 
 template <class State> __device__ inline State shuffle_xor(const State& state, int lanes) {
-    auto words = same_bits<Pack<u32, sizeof(State) / 4>>(state);
+    struct Pieces {
+        u32 items[sizeof(State) / 4];
+    } words = same_bits<Pieces>(state);
 #pragma unroll
     for (u32& word : words.items) word = __shfl_xor_sync(whole_warp, word, lanes);
     return same_bits<State>(words);

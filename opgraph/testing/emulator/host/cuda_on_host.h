@@ -169,6 +169,12 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    const emu::Bits bytes = emu::Bits(high) << 32 | low;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+    return picked;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return emu::Bits(a) * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 
