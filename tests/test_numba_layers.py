@@ -9,6 +9,8 @@ import pytest
 import opgraph as og
 from opgraph import ops
 from opgraph.ops import tuned
+from opgraph.ops.attention import PackedAttention
+from opgraph.ops.cache import Appended
 
 SIZES = [1, 2, 3, 5, 7, 8, 13, 16, 17, 33, 64, 70]
 ACTIVATIONS = ["none", "clip", "gelu", "gelu_tanh", "silu", "hardswish"]
@@ -175,6 +177,30 @@ def test_the_attention_operator(rng):
         arrays += [] if past is None else [normal(rng, b, shared, past, size) for size in (d, e)]
         heads = {"q_num_heads": shared * share, "kv_num_heads": shared} if flat else {}
         agree(ops.Attention(is_causal=rng.random() < 0.4, **heads), *arrays, outputs=1 if flat else rng.randint(1, 3))
+
+
+def test_attention_on_a_packed_product(rng):
+    for _ in range(20):
+        b, h, (s, d) = rng.randint(1, 2), rng.randint(1, 3), rng.choices(SIZES, k=2)
+        mask = normal(rng, *rng.choice([(s,), (b, 1, 1, s), (b, h, s, s)]))
+        agree(PackedAttention(heads=h, scale=d**-0.5), normal(rng, b, s, 3 * h * d, nan=0.1), maybe(rng, mask))
+
+
+def test_the_rotary_embedding_operator(rng):
+    for _ in range(30):
+        b, h, s, pairs, rest = *rng.choices([1, 2, 3], k=3), rng.choice(SIZES), rng.choice([0, 0, 2, 34])
+        x = normal(rng, *rng.choice([(b, h, s, 2 * pairs + rest), (b, s, h * (2 * pairs + rest))]))
+        op = ops.RotaryEmbedding(interleaved=rng.random() < 0.5, num_heads=h, rotary_embedding_dim=2 * pairs)
+        agree(op, x, *normal(rng, 2, rng.choice([1, b]), s, pairs))
+
+
+def test_appending_to_a_cache(rng):
+    for _ in range(30):
+        b, h, new, size, past = *rng.choices([1, 2, 3], k=3), rng.choice(SIZES), rng.choice([0, 1, 9])
+        slots = max(past, new + rng.randint(0, past))
+        starts = np.array([[rng.randint(0, min(past, slots - new))] for _ in range(b)])
+        old = normal(rng, b, h, past, size) if past else maybe(rng, normal(rng, b, h, 0, size))
+        agree(Appended(), normal(rng, b, new, h, size), starts, np.arange(slots), old)
 
 
 def test_softmax_and_the_normalisations(rng):

@@ -22,7 +22,7 @@ def remove_redundant(graph: Rewriter) -> None:
     def identity(tensor: Tensor | None) -> Hashable:
         """Small constants count as equal by their contents, since exporters write each anew. So do formulas."""
         if tensor and tensor.data is None and tensor.elements is not None and tensor.is_known and graph.is_exact:
-            return tensor.type, *map(str, tensor.elements.flat)
+            return tensor.type, *(x if isinstance(x, int) else (id(x),) for x in tensor.elements.flat)  # interned
         data = graph.constant(tensor)
         return tensor if data is None or data.size > MAX_ELEMENTS else (data.dtype, data.shape, data.tobytes())
 

@@ -11,15 +11,19 @@ from opgraph.backends.cpu.loops.matrix_words import BLIND_TO_ZERO, NAN_TO_ZERO, 
 from opgraph.backends.cpu.loops.normalization import exponentials
 from opgraph.backends.cpu.loops.rows import fill, load_part, store_part
 from opgraph.backends.cpu.native.simd import (
+    LANES,
     WIDE,
     Ptr,
     Vec,
     fma,
     inline,
+    load,
+    load_first,
     load_wide,
     local_floats,
     loop,
     prefetch,
+    splat,
     splat_wide,
     store,
     sum_lanes,
@@ -178,6 +182,37 @@ def attend(
     return 0
 
 
+@inline
+def _four_products(products: Ptr, q: Ptr, factor: float, rows: Ptr, pitch: int, count: int, depth: int) -> None:
+    """The dot products of factor*q with four rows. If there are fewer, the last one stands in for the rest."""
+    second, third, fourth = min(1, count - 1) * pitch, min(2, count - 1) * pitch, min(3, count - 1) * pitch
+    a = b = c = d = splat(float32(0))
+    whole, left = depth - depth % LANES, depth % LANES
+    for i in range(0, whole, LANES):
+        x, at = load(q, i) * factor, rows + i
+        a, b = fma(x, load(at, 0), a), fma(x, load(at, second), b)
+        c, d = fma(x, load(at, third), c), fma(x, load(at, fourth), d)
+    if left:
+        x, at = load_first(q, whole, left) * factor, rows + whole
+        a, b = fma(x, load_first(at, 0, left), a), fma(x, load_first(at, second, left), b)
+        c, d = fma(x, load_first(at, third, left), c), fma(x, load_first(at, fourth, left), d)
+    products[0], products[1], products[2], products[3] = sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)
+
+
+@inline
+def _weighted_sum(weights: Ptr, rows: Ptr, pitch: int, count: int, width: int) -> Vec:
+    """Four sums take turns, so that none waits for its last addition."""
+    a = b = c = d = splat_wide(float32(0))
+    whole = count - count % 4 if width >= WIDE else 0
+    for i in range(0, whole, 4):
+        at = rows + i * pitch
+        a, b = fma(weights[i], load_wide(at, 0), a), fma(weights[i + 1], load_wide(at, pitch), b)
+        c, d = fma(weights[i + 2], load_wide(at, 2 * pitch), c), fma(weights[i + 3], load_wide(at, 3 * pitch), d)
+    for i in range(whole, count):
+        a = fma(weights[i], load_part(rows, i * pitch, width), a)
+    return (a + b) + (c + d)
+
+
 @loop
 def attend_once(
     start: int,
@@ -207,15 +242,13 @@ def attend_once(
     scores, (early, late) = scratch + worker * size, _split(scale)
     for unit in range(start, stop):
         head = _offsets(heads, unit)
-        for key in range(keys):
-            row, products = k + (head[1] + key * k_pitch), splat_wide(float32(0))
-            for i in range(0, depth, WIDE):
-                products = fma(load_part(q, head[0] + i, depth - i) * early, load_part(row, i, depth - i), products)
-            scores[key] = sum_lanes(products) * late + (bias[head[3] + key] if has_bias else float32(0))
+        for key in range(0, keys, 4):
+            _four_products(scores + key, q + head[0], early, k + (head[1] + key * k_pitch), k_pitch, keys - key, depth)
+        for key in range(0, keys, WIDE):
+            logits = load_wide(scores, key) * late
+            store(scores, key, logits + load_part(bias, head[3] + key, keys - key) if has_bias else logits)
         factor = _weigh(scores, keys, bias + head[3], has_bias, flags + head[3], has_flags, horizon, guard)
         for column in range(0, width, WIDE):
-            total = splat_wide(float32(0))
-            for key in range(keys):
-                total = fma(scores[key], load_part(v, head[2] + key * v_pitch + column, width - column), total)
+            total = _weighted_sum(scores, v + (head[2] + column), v_pitch, keys, width - column)
             store_part(y, head[4] + column, width - column, _or_zeros(total, factor))
     return 0
