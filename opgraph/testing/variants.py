@@ -13,7 +13,7 @@ from opgraph import dims, dtypes, registry
 from opgraph.builder import Graph
 from opgraph.dims import Expr
 from opgraph.dtypes import DType
-from opgraph.errors import InferenceError, OpGraphError, SpecError
+from opgraph.errors import InferenceError, OpGraphError, SpecError, UnsupportedError
 from opgraph.executor import compile
 from opgraph.infer.attributes import format_value, identity_of
 from opgraph.infer.signature import Input
@@ -90,7 +90,7 @@ class Variants:
         for case in change.apply(base.case):
             try:
                 template = base.varied(attrs.evolve(case, name=f"{case.name}, {change.label}"), change)
-            except (InferenceError, SpecError) as error:
+            except (InferenceError, SpecError, UnsupportedError) as error:
                 errors.append(error)
                 continue
             if change.check != "optional inputs" or _runs(template):
