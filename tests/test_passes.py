@@ -377,6 +377,15 @@ def test_a_refusal_counts_every_missing_operator():
         og.compile(g)
 
 
+def test_a_refusal_counts_those_in_branches_too():
+    g = og.load("""<ir_version: 10, opset_import: ["": 21, "my": 1]> g (bool c, float[N] x) => (float[] y, float[] z) {
+        y = my.A(x)
+        z = If(c) <then_branch = a () => (float[] p) { p = my.B(x) }, else_branch = b () => (float[] q) { q = my.B(x) }>
+    }""")
+    with pytest.raises(og.UnsupportedError, match=r"All that cannot run: my::B \(2\), my::A \(1\)$"):
+        og.compile(g)
+
+
 def test_compiling_another_graph_does_not_change_which_graph_a_size_belongs_to():
     other, y = net("M", 8)
     other.output(y=y @ other.weights(8, 8))

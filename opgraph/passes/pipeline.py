@@ -13,6 +13,7 @@ from opgraph.errors import UnsupportedError, printable
 from opgraph.infer import Primitive
 from opgraph.infer.foreign import Foreign
 from opgraph.ir import Program
+from opgraph.ops.building_blocks.pullback import all_nodes
 from opgraph.passes.activations import recognise_activations
 from opgraph.passes.attention import recognise_attention
 from opgraph.passes.batch_norm import fold_batch_norm
@@ -76,8 +77,9 @@ def _refuse_foreign(program: Program) -> None:
     """Refuse a program that needs nodes which opgraph cannot run, naming the first and counting all."""
     if foreign := [node for node in program.nodes if isinstance(node.op, Foreign)]:
         message = f"{foreign[0].label} cannot run: {foreign[0].op.why}"
+        missing = (node.op for node in all_nodes(program.nodes) if isinstance(node.op, Foreign))
         # A node that only lacks the dtype of such a node's result is not itself at fault.
-        counts = Counter(node.op.op_name for node in foreign if not node.op.why.startswith("the dtype of an input"))
+        counts = Counter(op.op_name for op in missing if not op.why.startswith("the dtype of an input"))
         listed = ", ".join(f"{name} ({count})" for name, count in counts.most_common())
         raise UnsupportedError(printable(message + f"\n  All that cannot run: {listed}" * (counts.total() > 1)))
 

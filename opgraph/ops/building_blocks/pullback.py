@@ -95,7 +95,7 @@ def pullback(g: Graph, function: Function, inputs: Sequence[Value | None], dy: S
 
 def repeatable(graph: Graph) -> Function:
     """The graph as a function, if running it again is sure to give the same values."""
-    for node in _all_nodes(graph.draft.nodes):
+    for node in all_nodes(graph.draft.nodes):
         if not (node.op.foldable or getattr(node.op, "seed", None) is not None or _is_idle_dropout(node)):
             raise GradientError(f"its gradient runs {node.label} again, which may give other values; give it a seed")
     return functools.partial(inline, graph)
@@ -106,8 +106,8 @@ def _is_idle_dropout(node: Node) -> bool:
     return node.op.op_name == "Dropout" and all(mode is not None and not mode for mode in modes)
 
 
-def _all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         for part in (node.body, *(value.draft for value in vars(node.op).values() if isinstance(value, Graph))):
-            yield from _all_nodes(part.nodes if part else ())
+            yield from all_nodes(part.nodes if part else ())
