@@ -44,6 +44,7 @@ def transpose_task(x: TensorInfo, y: TensorInfo, perm: Sequence[int]) -> Task:
 @numba_kernel("Concat", "Split", dtypes=[FLOAT32])
 class Pieces(NativeKernel):
     smallest = 1 << 11  # what it saves on a small tensor is the return to Python between its neighbours
+    is_layer = True
 
     def plan(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[Task]:
         joins = isinstance(self.op, ops.Concat)
