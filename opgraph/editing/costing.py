@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import attrs
 
-from opgraph import dims
+from opgraph import dims, ops
 from opgraph.builder import Graph
 from opgraph.dims import Expr, Facts, Size
 from opgraph.editing.flops import Uncountable, elements, flops_of
@@ -14,6 +14,7 @@ from opgraph.editing.rebuilding import program_of
 from opgraph.errors import UnsupportedError
 from opgraph.ir import Node, Program, Tensor
 from opgraph.ir.program import computed_by
+from opgraph.passes.inline import inline_expansions
 from opgraph.passes.moves import VIEWS
 from opgraph.passes.prune import prune
 
@@ -48,6 +49,7 @@ def cost(graph: Graph) -> Cost:
     if program.outputs:
         program = prune(program)
     counted: set[Tensor] = set()
+    read = {*program.outputs.values(), *(x for node in program.nodes for x in node.inputs)}
     made, rows, uncounted = computed_by(program.nodes).union(program.inputs), [], []
 
     def new_weights(tensors: Iterable[Tensor | None]) -> int:
@@ -57,7 +59,7 @@ def cost(graph: Graph) -> Cost:
 
     for node, held in zip(program.nodes, _held_bytes(program)):
         try:
-            flops = flops_of(node)
+            flops = sum(map(flops_of, _spelled_out(node, program, read)))
         except Uncountable:
             flops = 0
             uncounted.append(node.name)
@@ -66,6 +68,19 @@ def cost(graph: Graph) -> Cost:
     weight_bytes = sum(row.weight_bytes for row in rows) + new_weights(program.outputs.values())
     peak = _largest(facts, [_total(map(_bytes, program.inputs)), *(row.peak_bytes for row in rows)])
     return Cost(_total(row.flops for row in rows), weight_bytes, peak, tuple(rows), tuple(uncounted))
+
+
+def _spelled_out(node: Node, program: Program, read: Container[Tensor | None]) -> Sequence[Node]:
+    """One of onnxruntime's operators costs what its expansion does, for the outputs that are read."""
+    if not _is_borrowed(type(node.op)):
+        return [node]
+    outputs = {y.name: y for y in node.outputs if y in read or y is node.outputs[0]}
+    alone = attrs.evolve(program, nodes=(node,), outputs=outputs)
+    return inline_expansions(alone, keep=lambda kind: not _is_borrowed(kind)).nodes
+
+
+def _is_borrowed(kind: type) -> bool:
+    return kind.__module__.startswith(ops.microsoft.__name__)
 
 
 def _operands(node: Node, made: set[Tensor]) -> Iterator[Tensor | None]:

@@ -18,7 +18,7 @@ class Uncountable(Exception):
 
 # These only move, choose, convert or make up values.
 _FREE = """Cast CastLike Constant ConstantOfShape Dropout EyeLike Identity MaxUnpool NonZero Range Shape Size
-    StopGradient Unique UniqueND UniqueWithPad Where""".split()  # noqa: SIM905
+    StopGradient Unique UniqueND UniqueWithPad Where _Appended""".split()  # noqa: SIM905
 # Operations for each element of the first input.
 _PER_ELEMENT = {
     1: """ArgMax ArgMaxWithValue ArgMin ArgMinWithValue CumProd CumSum GlobalAveragePool GlobalMaxPool GlobalPool
