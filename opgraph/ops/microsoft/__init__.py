@@ -6,6 +6,7 @@ from opgraph.ops.microsoft.attention import *  # noqa: F403
 from opgraph.ops.microsoft.block_weights import *  # noqa: F403
 from opgraph.ops.microsoft.decoding import *  # noqa: F403
 from opgraph.ops.microsoft.dynamic import *  # noqa: F403
+from opgraph.ops.microsoft.images import *  # noqa: F403
 from opgraph.ops.microsoft.normalization import *  # noqa: F403
 from opgraph.ops.microsoft.products import *  # noqa: F403
 from opgraph.ops.microsoft.qlinear import *  # noqa: F403
