@@ -82,8 +82,8 @@ class Sequences:
             self[source] = _made_by(call, self._makers[source])
         if appends:
             runs, items = self._runs[source], tuple(node.inputs[1] for node in reversed(appends) if node.inputs[1])
-            if runs and isinstance(runs[-1], Listed):
-                runs, items = runs[:-1], runs[-1].items + items
+            if runs and isinstance(last := runs[-1], Listed):
+                runs, items = runs[:-1], last.items + items
             self[sequence] = (*runs, Listed(items))
             self._replaced.update(node.outputs[0] for node in appends)
         return self._runs[sequence]

@@ -60,8 +60,10 @@ class Scaling(Primitive):
         if scale.rank <= 1 and ctx.known(scale.size == 1):
             require_scalar(ctx, zero_point)
             return x.shape
-        if scale.rank == 1 and not self.block_size and not -x.rank <= self.axis < x.rank:
-            ctx.require(scale.size == 1, f"x has no axis {self.axis}, so there must be one scale")
+        has_one_zero = zero_point is not None and zero_point.has_rank and zero_point.rank == 0
+        if scale.rank == 1 and not self.block_size and (has_one_zero or not -x.rank <= self.axis < x.rank):
+            why = "zero_point is a scalar" if has_one_zero else f"x has no axis {self.axis}"
+            ctx.require(scale.size == 1, f"{why}, so there must be one scale")
             require_scalar(ctx, zero_point)
             return x.shape
         axis = ctx.axis(self.axis, x)

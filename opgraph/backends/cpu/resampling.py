@@ -90,4 +90,5 @@ def _copies(cells: HostArray) -> _Taps:
 
 def _table(taps: _Taps, step: int) -> tuple[HostArray, HostArray, int, int]:
     cells, weights = taps
-    return np.ascontiguousarray(cells * step, np.int64), np.ascontiguousarray(weights, FLOAT32), *cells.shape[::-1]
+    size, count = cells.shape
+    return np.ascontiguousarray(cells * step, np.int64), np.ascontiguousarray(weights, FLOAT32), count, size

@@ -27,7 +27,7 @@ from opgraph.backends.cpu.native.simd import (
 def _interleave(a: Any, b: Any) -> Any:
     """Returns a[0], b[0], a[1], b[1], ..."""
     picks = [i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)]
-    return Vector(a.element, 2 * a.lanes), lambda context, builder, signature, args: shuffle(builder, *args, picks)
+    return Vector(a.element, 2 * a.lanes), lambda c, builder, s, args: shuffle(builder, args[0], args[1], picks)
 
 
 @inline
