@@ -139,7 +139,8 @@ def _packed(graph: Rewriter, q: Value, k: Value, v: Value, mask: Value | None, o
         return None
     if not graph.target.is_tuned(PackedAttention.op_name, y.dtype):  # a tuned `_Attention` is worth the Split
         return None
-    return PackedAttention(heads=heads, scale=op.op.scale)(Value(graph.sketch, split.inputs[0]), mask)
+    qkv = split.inputs[0]
+    return qkv and PackedAttention(heads=heads, scale=op.op.scale)(Value(graph.sketch, qkv), mask)
 
 
 def _spelled_rotary(

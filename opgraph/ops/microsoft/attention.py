@@ -69,9 +69,9 @@ def _unpadded(mask: Value, batch: Size, keys: Size) -> Value:
         return apply("Unsqueeze", mask > 0, [1] if mask.ndim == 3 else [1, 2])
     key, bounds = mask.graph.apply("Range", 0, keys, 1), cast_to(mask, INT64)
     if known(mask, mask.size == batch):
-        return key < reshaped(bounds, batch, 1, 1, 1)
+        return apply("Less", key, reshaped(bounds, batch, 1, 1, 1))
     bounds = reshaped(apply("Pad", bounds, [0, 2 * batch - mask.size]), 2, batch, 1, 1, 1)
-    return (key < apply("Gather", bounds, 0)) & (key >= apply("Gather", bounds, 1))
+    return apply("And", key < apply("Gather", bounds, 0), key >= apply("Gather", bounds, 1))
 
 
 @register_op("com.microsoft::Attention")

@@ -37,4 +37,4 @@ def scaled_queries(q: Value, scale: float) -> Value:
 
 def lowest(dtype: DType) -> float:
     """The lowest finite number of a float dtype."""
-    return float(ml_dtypes.finfo(dtype).min)
+    return float(ml_dtypes.finfo(dtype).min)  # type: ignore[no-untyped-call]
