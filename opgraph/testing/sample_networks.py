@@ -89,6 +89,7 @@ def quantised_decoder(net: Network) -> Any:
 def convolutions(net: Network) -> Any:
     x = ops.Relu()(ops.Conv(pads=[1] * 4, strides=[2, 2])(net.fed(2, 3, 32, 32), net.weights(8, 3, 3, 3)))
     x = ops.MaxPoolND(kernel_shape=[3, 3], pads=[1] * 4)(x)
+    x = ops.AveragePool(kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=True)(x)
     y = ops.Conv(pads=[1] * 4, group=8)(x, net.weights(8, 1, 3, 3), net.weights(8))
     x = ops.Relu()(ops.Conv()(y, net.weights(8, 8, 1, 1), net.weights(8)) + x)
     return net.linear(ops.GlobalAveragePool()(x).reshape(2, 8), 8)

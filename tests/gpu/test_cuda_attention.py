@@ -144,8 +144,7 @@ def test_positions_and_valid_keys_are_checked(gpu, wrong):
 
 
 @pytest.mark.parametrize("sizes", [(0, 3), (3, 0), (3, 3, 0), (3, 3, 8, 0)])
-def test_empty_attention_gives_what_the_cpu_gives(gpu, monkeypatch, sizes):
-    monkeypatch.setattr(attend.base, "SMALL_TENSOR", 0)
+def test_empty_attention_gives_what_the_cpu_gives(gpu, sizes):
     arrays = qkv("float32", *sizes)
     for op in (ops.Attention(), ScaledAttention(k_perm=KEYS_LAST)):
         actual, expected = (compiled(op, arrays, device).call(arrays)[0] for device in (gpu.name, "cpu"))

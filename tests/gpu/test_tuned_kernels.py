@@ -208,6 +208,11 @@ def test_normalisations(check, dtype, shape, team):
         (ops.MaxPoolND(kernel_shape=[4], strides=[3], auto_pad="SAME_LOWER"), (2, 3, 17), 2),
         (ops.AveragePool(kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, dilations=[1, 2]), (2, 3, 9, 7), 1),
         (ops.AveragePool(kernel_shape=[3], strides=[2], ceil_mode=True, count_include_pad=True), (2, 3, 8), 1),
+        (
+            ops.AveragePool(kernel_shape=[4], strides=[3], pads=[2, 1], ceil_mode=True, count_include_pad=True),
+            (2, 3, 9),
+            1,
+        ),
         (ops.GlobalAveragePool(), (2, 3, 5, 2, 3, 2), 1),
         (ops.GlobalMaxPool(), (2, 3, 9, 7), 1),
     ],
@@ -251,6 +256,8 @@ def test_pooling_with_the_channels_last(check, dtype, channels):
         {"kernel_shape": [4, 2], "dilations": [1, 3], "pads": [2, 0, 1, 1]},
     ]:
         check(tuned.ChannelsLastMaxPool(**attributes), x)
+        for counts in (False, True):
+            check(tuned.ChannelsLastAveragePool(**attributes, count_include_pad=counts), x, exact=False)
     check(tuned.ChannelsLastMaxPool(kernel_shape=[3], strides=[2]), x[0].copy())
     assert check(tuned.ChannelsLastGlobalAveragePool(), x, exact=False).parts > 1
     assert check(tuned.ChannelsLastGlobalAveragePool(), x[0].copy(), exact=False).parts == 1
@@ -287,6 +294,32 @@ def test_sums_to_a_shape_integer_extremes_and_ranges(check):
     check(ops.ReduceMax(), noise((3, 40), "uint64"), [1])
     check(ops.Range(), 2**40, -(2**40), -(2**31))
     check(ops.Range(), np.int32(-(2**31)), np.int32(2**31 - 1), np.int32(2**22))
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(3, 6, 5, 3), (2, 4, 40, 56), (40, 2, 1)])
+def test_normalisations_by_channel(check, dtype, shape):
+    x, scale, bias = noise(shape, dtype) + dtype.type(3), noise(shape[1:2], dtype, 2), noise(shape[1:2], dtype, 3)
+    x[1].flat[1] = np.nan
+    check(ops.GroupNormalization(num_groups=2, epsilon=0.01), x, scale, bias, exact=False)
+    check(ops.InstanceNormalization(), x, scale, bias, exact=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+        {"mode": "linear", "antialias": True},
+        {"mode": "cubic", "coordinate_transformation_mode": "align_corners", "exclude_outside": True},
+    ],
+    ids=lambda attributes: attributes["mode"],
+)
+def test_resizing(check, dtype, attributes):
+    x = noise((2, 5, 6, 8), dtype)
+    x[0, 2, 3, :3] = np.nan, np.inf, -0.0
+    for sizes, is_packed in [([2, 5, 13, 5], False), ([2, 9, 4, 8], True), ([3, 1, 7, 8], True), ([2, 5, 6, 8], True)]:
+        assert (check(ops.Resize(**attributes), x, None, None, sizes, exact=False).packing > 1) == is_packed
 
 
 def block_product(dtype, bits, rows, depth, columns, block):
@@ -368,7 +401,7 @@ def test_tensors_beyond_32_bit_offsets_go_in_slabs(check, monkeypatch):
         (ops.ArgMaxWithValue(axis=1), [(2, 1000)], "too long for its 32-bit offsets"),
         (ops.MaxPool(strides=2**31), [(1, 1, 3, 3)], "reach too far"),
         (ops.MaxPoolND(kernel_shape=[2, 2, 2]), [(1, 1, 3, 3, 3)], "one or two axes"),
-        (ops.AveragePool(kernel_shape=[2], pads=[1, 0], count_include_pad=True), [(1, 1, 3)], "count the padding"),
+        (ops.AveragePool(kernel_shape=[2], pads=[2, 0], count_include_pad=True), [(1, 1, 3)], "in the padding"),
         (ops.LayerNormalization(), [(3, 3), (3, 1)], "one whole row"),
         (ops.RMSNormalization(stash_type="float64"), [(3, 3), (3,)], "statistics are in float32"),
     ],

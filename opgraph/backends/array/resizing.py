@@ -88,13 +88,18 @@ def resize_grad(
 
 
 def resizing_taps(
-    op: Resizing, shape: tuple[int, ...], resized: tuple[int, ...], scales: HostArray | None, sizes: HostArray | None
+    op: Resizing,
+    shape: tuple[int, ...],
+    resized: tuple[int, ...],
+    scales: HostArray | None,
+    sizes: HostArray | None,
+    dtype: DType = FLOAT32,
 ) -> dict[int, tuple[HostArray, HostArray]]:
-    """Returns, for each axis of a float32 tensor that changes, the cells to blend and their weights as [size, taps]."""
+    """Returns, for each axis that changes, the cells to blend and their weights as [size, taps]."""
     taps = {}
     for axis in _axes(op, shape, resized, None, scales, sizes):
         if not axis.is_unchanged:
-            cells, weights = _taps(op, axis, _reads(np, op, axis, FLOAT32)[0])
+            cells, weights = _taps(op, axis, _reads(np, op, axis, dtype)[0])
             taps[axis.number] = np.clip(cells.T, 0, axis.length - 1).astype(INT64), weights.T
     return taps
 

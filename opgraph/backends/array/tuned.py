@@ -123,6 +123,7 @@ def channels_last_max_pool(xp: ArrayModule, op: tuned.ChannelsLastMaxPool, x: Ar
 
 
 @array_kernel("_AveragePool")
+@in_float32
 def channels_last_average_pool(xp: ArrayModule, op: tuned.ChannelsLastAveragePool, x: Array) -> Array:
     return xp.moveaxis(average_pool(xp, op, xp.moveaxis(x, -1, 1)), 1, -1)
 

@@ -9,6 +9,7 @@ from opgraph.backends.gpu.kernels import (  # noqa: F401
     normalize,
     pool,
     reduce,
+    resample,
     rotate,
     unique,
 )

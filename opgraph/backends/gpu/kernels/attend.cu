@@ -55,11 +55,7 @@ template <class Real> struct Weighted {
     }
 };
 
-// Up to N elements, and then zeros. This and `capped` are rare, and inlined they would be most of the code.
-template <int N, class T> __device__ __noinline__ Words<T, N> fetch_singly(const T* at, u32 stride, u32 count) {
-    return same_bits<Words<T, N>>(make_pack<T, N>([&](u32 i) { return i < count ? at[i * stride] : convert<T>(0.f); }));
-}
-
+// Not inlined, since it is rare and would be much of the code.
 template <class Real> __device__ __noinline__ Real capped(Real score, Real cap) { return cap * tanh(score / cap); }
 
 // N neighbours in a row of `length`, with zeros past its end.
@@ -67,7 +63,7 @@ template <int N, class T>
 __device__ inline Words<T, N> fetch(const T* x, const Heads& heads, u32 row, u32 column, u32 length) {
     if (column >= length) return {};
     if (heads.is_packed) return load_words<N>(x + (row + column));
-    return fetch_singly<N>(x + (row + column * heads.column), heads.column, length - column);
+    return load_singly<N>(x + (row + column * heads.column), heads.column, length - column);
 }
 
 template <class Real, class Merge> __device__ inline Real across_row(Real value, Merge merge) {
@@ -79,7 +75,7 @@ template <class Real, class Merge> __device__ inline Real across_row(Real value,
 
 // Each thread has R rows. A mask is in `bias` or in `seen`, or neither. With `partials`, `merge_keys` finishes the job.
 template <class T, int R>
-__global__ void __launch_bounds__(threads, R == 1 && sizeof(T) < 8 ? 4 : 2)
+__global__ void __launch_bounds__(threads, R == 1 ? 3 : 2)
     attend(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v, const T* __restrict__ bias,
            const bool* __restrict__ seen, const i64* valid_keys, T* __restrict__ y, void* partials,
            const __grid_constant__ Attending a, Accumulator<T> scale, Accumulator<T> softcap, ErrorFlag* flag) {

@@ -49,6 +49,7 @@ def _heads(view: View, packing: int) -> list[int]:
 
 
 class _Attending(SlabKernel):
+    takes_small = True
     guard = _UNGUARDED
     softcap = 0.0
 

@@ -115,6 +115,7 @@ class SlabKernel(KernelMod):
     """
 
     row_inputs: Container[int] = range(3)  # any other input is the same for all rows
+    takes_small = False  # set if the array kernel multiplies matrices, which a CUDA graph cannot record
 
     def set_rows(self, rows: int, row_size: int) -> None:
         """Set `slab`, the rows of one launch. `row_size` is the most elements that any array has for one row."""
@@ -135,7 +136,7 @@ class SlabKernel(KernelMod):
         self.set_rows(1, largest)
 
     def require_worth(self, size: int) -> None:
-        if size < SMALL_TENSOR and not (self.forced or self.among_many):
+        if size < SMALL_TENSOR and not (self.takes_small or self.forced or self.among_many):
             raise Decline("one node on small tensors is not worth compiling for")
 
     def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:

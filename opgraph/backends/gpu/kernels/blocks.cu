@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : M == 1 ? 6 : 3)
 #pragma unroll
                 for (int m = 0; m < M; ++m) {
                     const T* at = x + (min(first_row + m, rows - 1) * b.depth + k + i);
-                    auto element = [&](int j) { return k + i + j < b.depth ? at[j] : convert<T>(0.f); };
-                    const Pack<T> values = b.depth % run ? make_pack<T, n>(element) : load<n>(at);
+                    const auto words = b.depth % run ? load_singly<n>(at, 1, b.depth - k - i) : load_words<n>(at);
+                    const auto values = same_bits<Pack<T>>(words);
 #pragma unroll
                     for (int j = 0; j < n * team_columns; ++j)
                         parts[m][j % team_columns] +=

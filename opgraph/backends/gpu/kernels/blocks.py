@@ -31,6 +31,7 @@ _UNPACK = base.from_file("blocks.cu", "unpack_blocks", _FORMATS)
 
 class _OnBlocks(SlabKernel):
     __opgraph_keeps_constants__ = False
+    takes_small = True
 
     def init(self, inputs: Infos, outputs: Infos) -> None:
         x, _, scales, _, bias, _ = inputs

@@ -76,6 +76,11 @@ template <class T, int N, class Element> __device__ inline Pack<T, N> make_pack(
     return pack;
 }
 
+// Up to N elements at any stride, and then zeros. Not inlined, since it is rare and would be much of a kernel's code.
+template <int N, class T> __device__ __noinline__ Words<T, N> load_singly(const T* at, u32 stride, i32 count) {
+    return same_bits<Words<T, N>>(make_pack<T, N>([&](i32 i) { return i < count ? at[i * stride] : convert<T>(0.f); }));
+}
+
 __device__ inline f32 exponential(f32 x) { return expf(x); }
 __device__ inline f64 exponential(f64 x) { return exp(x); }
 

@@ -14,6 +14,7 @@ from opgraph.dtypes import FLOAT64, FLOATS, accumulator
 
 _SOFTMAX = base.from_file("normalize.cu", "softmax", FLOATS)
 _NORMALIZE = base.from_file("normalize.cu", "normalize", FLOATS)
+_GROUPS = base.from_file("normalize.cu", "normalize_groups", FLOATS)
 
 
 @cuda_kernel("Softmax")
@@ -90,3 +91,32 @@ class ResidualNorm(Normalize):
 
     def operands(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         return [*inputs, *outputs, None, None]
+
+
+@cuda_kernel("GroupNormalization", "InstanceNormalization")
+class NormalizeGroups(SlabKernel):
+    row_inputs = (0,)
+
+    def init(self, inputs: Infos, outputs: Infos) -> None:
+        widens = getattr(self.op, "stash_type", None) is FLOAT64 and inputs[0].dtype != FLOAT64
+        if widens or len({x.dtype for x in inputs}) > 1:
+            raise Decline("scale, bias or the statistics have another dtype than x")
+
+    def resize(self, inputs: Infos, outputs: Infos) -> None:
+        x = inputs[0]
+        self.require_worth(x.size)
+        batch, channels, *spatial = x.shape
+        self.set_rows(batch, x.size // batch)
+        self.groups = getattr(self.op, "num_groups", channels)
+        self.length = x.size // batch // self.groups
+        self.team = base.team_size(ceil_div(self.length, base.pack_size(x.dtype)))
+        self.divisors = [base.struct(*base.divisor(count)) for count in (math.prod(spatial), channels)]
+
+    def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
+        return [_GROUPS[inputs[0].dtype]]
+
+    def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
+        sizes = rows * self.groups, self.length, self.team
+        yield _GROUPS[inputs[0].dtype].bind(
+            *base.per_row(sizes[0], self.team), *inputs, *outputs, *sizes, float(self.op.epsilon), *self.divisors
+        )

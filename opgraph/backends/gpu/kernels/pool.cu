@@ -48,22 +48,28 @@ __global__ void average_pool(const T* __restrict__ x, T* __restrict__ y, u32 cou
             const Accumulator<T> value = widen(x[at.plane * p.cells() + cell]);
             if (is_real) sum += value, ++cells;
         });
-        y[window] = convert<T>(sum / cells);
+        y[window] = convert<T>(sum / p.divisor(at.row, at.column, cells));
     });
 }
 
 // With the channels last, a thread takes N of them in one window. `packs` is how many threads that makes for a window.
-template <class T, int N, int K>
-__global__ void max_pool_channels(const T* __restrict__ x, T* __restrict__ y, u32 count, Pooling p, Divisor packs) {
+template <class T, bool Averages, int N, int K>
+__global__ void pool_channels(const T* __restrict__ x, T* __restrict__ y, u32 count, Pooling p, Divisor packs) {
     for_each_item(count, [&](u32 item) {
         const Place at(packs.quotient(item), p.down.count, p.across.count);
-        auto best = make_pack<Accumulator<T>, N>([](int) { return lowest<f32>(); });
-        for_each_tap<K>(p, at, [&](u32 cell, bool) {
+        auto pooled = make_pack<Accumulator<T>, N>([](int) { return Averages ? 0 : lowest<f32>(); });
+        i32 cells = 0;
+        for_each_tap<K>(p, at, [&](u32 cell, bool is_real) {
             const auto values = load<N>(x + ((at.plane * p.cells() + cell) * packs.value + packs.remainder(item)) * N);
+            cells += is_real;
 #pragma unroll
-            for (int k = 0; k < N; ++k)
-                best[k] = overtakes(widen(values[k]), best[k], true) ? widen(values[k]) : best[k];
+            for (int k = 0; k < N; ++k) {
+                const Accumulator<T> value = widen(values[k]);
+                if constexpr (Averages) pooled[k] += is_real ? value : 0;
+                else pooled[k] = overtakes(value, pooled[k], true) ? value : pooled[k];
+            }
         });
-        store(y + item * N, make_pack<T, N>([&](int k) { return best[k]; }));
+        const i32 divisor = p.divisor(at.row, at.column, cells);
+        store(y + item * N, make_pack<T, N>([&](int k) { return Averages ? pooled[k] / divisor : pooled[k]; }));
     });
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -27,10 +28,12 @@ _FARTHEST = 2**30  # so that the sum of two coordinates fits an int32
 
 _MAX = base.from_file("pool.cu", "max_pool", [*_UNROLLED, *((dtype, _ANY_SIZE) for dtype in NUMBERS)])
 _BY_CHANNELS = [
-    *((dtype, base.pack_size(dtype), size) for dtype, size in _UNROLLED),
-    *((dtype, packing, _ANY_SIZE) for dtype in FLOATS for packing in (1, base.pack_size(dtype))),
+    (dtype, averages, packing, size)
+    for dtype, size in (*_UNROLLED, *((dtype, _ANY_SIZE) for dtype in FLOATS))
+    for averages, packing in itertools.product((False, True), (1, base.pack_size(dtype)))
+    if packing > 1 or size == _ANY_SIZE
 ]
-_MAX_CHANNELS = base.from_file("pool.cu", "max_pool_channels", _BY_CHANNELS)
+_CHANNELS = base.from_file("pool.cu", "pool_channels", _BY_CHANNELS)
 _AVERAGE = base.from_file("pool.cu", "average_pool", [*_UNROLLED, *((dtype, _ANY_SIZE) for dtype in FLOATS)])
 _MAX_GRAD = base.from_file("pool_grad.cu", "max_pool_grad", base.both_packings(_SUMMED))
 _REDO = base.from_file("pool_grad.cu", "redo_planes_with_strays", [(dtype, _TILE) for dtype in _SUMMED])
@@ -42,10 +45,15 @@ _ONE_ROW = Window(length=1, kernel=1, stride=1, dilation=1, before=0, after=0, c
 
 def _axis(w: Window) -> list[int]:
     """Return the fields of windows.cuh's Axis."""
-    if max(w.length + w.before, w.count * w.stride, w.span, w.dilation) >= _FARTHEST:
+    padded = w.before + w.length + w.after
+    if max(padded, w.length + w.before, w.count * w.stride, w.span, w.dilation) >= _FARTHEST:
         raise Decline("the windows reach too far for its 32-bit coordinates")
     divisors = (w.length, w.count, w.stride, w.dilation)
-    return [*(field for value in divisors for field in base.divisor(value)), w.kernel, w.before, w.span]
+    return [*(field for value in divisors for field in base.divisor(value)), w.kernel, w.before, w.span, padded]
+
+
+def _always_meets_a_cell(w: Window) -> bool:
+    return w.before < w.span and w.dilation <= w.length and (w.count - 1) * w.stride < w.before + w.length
 
 
 def _for_any_window(kernel: CudaKernel, dtype: DType) -> list[Instance]:
@@ -67,7 +75,10 @@ class _Windowed(SlabKernel):
         self.cells, self.windows = down.length * across.length, down.count * across.count
         self.set_rows(x.shape[0] * x.shape[1], max(self.cells, self.windows))
         wide_indices = argmax is not None and argmax.dtype == INT64
-        self.pooling = base.struct(*_axis(down), *_axis(across), wide_indices, counts_planes)
+        counts_padding = getattr(self.op, "count_include_pad", False)
+        if counts_padding and not (all(map(_always_meets_a_cell, windows)) and down.kernel * across.kernel < _FARTHEST):
+            raise Decline("a window may lie wholly in the padding, or has too many taps to count")
+        self.pooling = base.struct(*_axis(down), *_axis(across), wide_indices, counts_planes, counts_padding)
         unrolls = down.kernel == across.kernel and (x.dtype, down.kernel) in _UNROLLED
         self.size = down.kernel if unrolls else _ANY_SIZE
         self.packing = base.packing(x.dtype, across.length)
@@ -100,8 +111,11 @@ class MaxPool(_Windowed):
         yield self.max_pool(rows, inputs[0], *base.padded(outputs, 2))
 
 
-@cuda_kernel("_MaxPool")
-class ChannelsLastMaxPool(_Windowed):
+@cuda_kernel("_MaxPool", "_AveragePool")
+class ChannelsLastPool(_Windowed):
+    def init(self, inputs: Infos, outputs: Infos) -> None:
+        self.kind = inputs[0].dtype, self.op.op_name == "_AveragePool"
+
     def resize(self, inputs: Infos, outputs: Infos) -> None:
         [x], [y] = inputs, outputs
         batch, *spatial, channels = x.shape
@@ -111,11 +125,11 @@ class ChannelsLastMaxPool(_Windowed):
         self.size, self.packs = self.size if self.packing > 1 else _ANY_SIZE, channels // self.packing
 
     def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
-        return [_MAX_CHANNELS[arguments] for arguments in _BY_CHANNELS if arguments[0] == inputs[0].dtype]
+        return [_CHANNELS[arguments] for arguments in _BY_CHANNELS if arguments[:2] == self.kind]
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
         count, packs = rows * self.windows * self.packs, base.struct(*base.divisor(self.packs))
-        yield _MAX_CHANNELS[inputs[0].dtype, self.packing, self.size].bind(
+        yield _CHANNELS[*self.kind, self.packing, self.size].bind(
             *base.per_item(count), *inputs, *outputs, count, self.pooling, packs
         )
 
@@ -123,9 +137,6 @@ class ChannelsLastMaxPool(_Windowed):
 @cuda_kernel("AvgPool", "AveragePool")
 class AveragePool(_Windowed):
     def resize(self, inputs: Infos, outputs: Infos) -> None:
-        is_padded = any(window.before or window.after for window in self.op.windows(inputs[0].shape[2:]))
-        if is_padded and getattr(self.op, "count_include_pad", False):
-            raise Decline("it does not count the padding")
         self.plan(inputs[0])
 
     def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:

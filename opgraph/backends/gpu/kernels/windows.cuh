@@ -13,7 +13,7 @@ struct Range {
 
 struct Axis {
     Divisor length, count, stride, dilation;
-    i32 kernel, before, span;
+    i32 kernel, before, span, padded_length;
 
     // Where tap 0 of a window lies; negative in the padding.
     __device__ i32 start(i32 window) const { return window * i32(stride.value) - before; }
@@ -24,6 +24,11 @@ struct Axis {
     __device__ Range real_taps(i32 window) const {
         i32 first = dilation.quotient(max(-start(window), 0) + dilation.value - 1);
         return {first, min(i32(dilation.quotient(length.value - 1 - start(window))), kernel - 1)};
+    }
+
+    // How many taps land on real cells or on padding. The last window may reach past both.
+    __device__ i32 padded_taps(i32 window) const {
+        return min(i32(dilation.quotient(padded_length - 1 - window * stride.value)) + 1, kernel);
     }
 
     // The windows that span any of these cells.
@@ -37,9 +42,14 @@ struct Pooling {
     Axis down, across;
     u32 wide_indices;
     u32 counts_planes;  // an index counts from the start of the tensor, as in ONNX, not from that of its plane
+    u32 counts_padding;  // in the divisor of an average
 
     __device__ u32 cells() const { return down.length.value * across.length.value; }
     __device__ u32 windows() const { return down.count.value * across.count.value; }
+
+    __device__ i32 divisor(i32 row, i32 column, i32 real_cells) const {
+        return counts_padding ? down.padded_taps(row) * across.padded_taps(column) : real_cells;
+    }
 };
 
 // A flat offset into (planes, rows, columns), taken apart.
