@@ -18,7 +18,7 @@ WARM_RUNS, CALLS = 5, 20
 COMPILING_SECONDS = 330  # no torch.compile starts later than this, so that the script ends within 8 minutes
 COLUMNS = ("opgraph", "eager", "graph", "compiled")
 MODELS = {"MiniLM": gpu_zoo.MiniLM, "ResNet-50": gpu_zoo.ResNet, "GPT-2": gpu_zoo.GPT2}
-SMALL_TRANSFORMER = {"layers": 1, "width": 32, "heads": 2, "words": 100}
+SMALL_TRANSFORMER = {"layers": 3, "width": 32, "heads": 2, "words": 100}
 TINY = {"MiniLM": SMALL_TRANSFORMER, "ResNet-50": {"depths": (1, 1), "width": 8}, "GPT-2": SMALL_TRANSFORMER}
 
 
