@@ -37,7 +37,7 @@ class _Widener:
     def visit(self, node: Node) -> Change:
         if type(node.op) is ops.Cast and node.op.to == FLOAT32 and node.inputs[0] in self._widened:
             return (), [self._twins[node.inputs[0]]]
-        if node.outputs[0].type.dtype not in HALVES or not self._gains(node):
+        if not node.inputs or node.outputs[0].type.dtype not in HALVES or not self._gains(node):
             return None
         made: list[Node] = []
         inputs: list[Any] = list(node.inputs)
