@@ -53,7 +53,7 @@ def _axis(w: Window) -> list[int]:
 
 
 def _always_meets_a_cell(w: Window) -> bool:
-    return w.before < w.span and w.dilation <= w.length and (w.count - 1) * w.stride < w.before + w.length
+    return all((w.before < w.span, w.dilation <= w.length, (w.count - 1) * w.stride < w.before + w.length))
 
 
 def _for_any_window(kernel: CudaKernel, dtype: DType) -> list[Instance]:
