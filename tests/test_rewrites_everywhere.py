@@ -210,8 +210,8 @@ def test_the_check_of_the_passes_notices_a_false_type(monkeypatch):
     [
         (attention, "cpu", "_Rotary .*: numba"),
         pytest.param(attention, *GPU.values, "_Attention .*: cuda", marks=GPU.marks),
-        pytest.param(linear, *GPU.values, "_Linear .*: cuda", marks=GPU.marks),
-        pytest.param(convolutions, *GPU.values, "_Conv .*: cuda", marks=GPU.marks),
+        pytest.param(linear, *GPU.values, "_Linear .*: cublaslt", marks=GPU.marks),
+        pytest.param(convolutions, *GPU.values, "_Conv .*: cudnn", marks=GPU.marks),
     ],
 )
 def test_large_tensors_get_the_tuned_kernels(build, device, line):
