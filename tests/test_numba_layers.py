@@ -62,6 +62,17 @@ def test_linear(rng):
         agree(op, *operands, maybe(rng, normal(rng, rows, columns)), constants=(1, 2))
 
 
+@pytest.mark.parametrize("columns", [1, 40, 100, 130, 1000])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_row_gets_the_same_bits_alone_as_among_others(rng, columns, threads):
+    g, x, w = og.Graph(), normal(rng, 7, 300), normal(rng, 300, columns)
+    g.output(y=tuned.Linear()(g.input("x", "float32[N, 300]"), w))
+    executable = og.compile(g, kernels={"_Linear": "numba"}, threads=threads)
+    alone = executable.run({"x": x[:1]})["y"]
+    np.testing.assert_allclose(alone, x[:1].astype("float64") @ w, atol=1e-3)
+    np.testing.assert_array_equal(alone, executable.run({"x": x})["y"][:1])
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_epilogue_at_the_infinities(activation):
     g, x = og.Graph(), np.array([[-np.inf], [np.inf], [np.nan]], "float32")

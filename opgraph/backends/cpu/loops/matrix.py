@@ -30,6 +30,7 @@ from opgraph.backends.cpu.native.simd import (
 )
 
 TILE = TILE_ROWS * WIDE
+_STREAMS = 4  # the panels that a lone row meets at once
 
 
 @inline
@@ -94,13 +95,34 @@ def tile(
     return 0
 
 
+@loop
+def _lone_row(
+    sums: Ptr, a: Ptr, starts: Ptr, segments: Ptr, count: int, length: int, p0: Ptr, panel_size: int, panels: int
+) -> int:
+    """Multiply one row by up to four panels, into a row of `sums` each. Several streams are read faster than one."""
+    p3 = p0 + (panels - 1) * panel_size
+    p1, p2 = p0 + min(1, panels - 1) * panel_size, p0 + min(2, panels - 1) * panel_size
+    c0, c1, c2, c3, at = load_wide(p0, 0), load_wide(p1, 0), load_wide(p2, 0), load_wide(p3, 0), 0
+    for segment in range(count):
+        row = a + (segments[segment] + starts[0])
+        for k in range(length):
+            at += WIDE
+            c0, c1 = multiply_add(row, k, load_wide(p0, at), c0), multiply_add(row, k, load_wide(p1, at), c1)
+            c2, c3 = multiply_add(row, k, load_wide(p2, at), c2), multiply_add(row, k, load_wide(p3, at), c3)
+    store(sums, 0, c0)
+    store(sums, WIDE, c1)
+    store(sums, 2 * WIDE, c2)
+    store(sums, 3 * WIDE, c3)
+    return 0
+
+
 @inline
 def tile_rows(left: int) -> int:
     """How many of the rows that are left the next tile takes. Two tiles of four beat one of six and one of two."""
     return 4 if TILE_ROWS < left <= 8 else min(left, TILE_ROWS)
 
 
-def driver(multiply: Function, store_tile: Function) -> Function:
+def driver(multiply: Function, store_tile: Function, of_floats: bool = False) -> Function:
     """Returns the loop of a product, given what computes a tile and what stores it. Both get the `extra` arguments."""
 
     def product(
@@ -131,6 +153,7 @@ def driver(multiply: Function, store_tile: Function) -> Function:
         sums, epilogue = local_floats(TILE), (residual, has_residual, activation, low, high)
         panels, blocks = -(-columns // WIDE), -(-rows // block)
         pace = -(-(panel_size // (count * length)) * TILE_ROWS // block) if rows > 2 else 0
+        first_held = held = 0  # the units whose sums `_lone_row` has left
         for unit in range(start, stop):
             batch, column = batches + 3 * (unit // (panels * blocks)), unit % panels * WIDE
             row = first = unit // panels % blocks * block
@@ -139,11 +162,18 @@ def driver(multiply: Function, store_tile: Function) -> Function:
             while row < last:
                 height, index = tile_rows(last - row), batch[2] + row * pitch + column
                 left = a + batch[0], starts + row, segments, count, length
-                multiply(sums, left, panel, coming, pace, height, (worker, row == first), extra)
+                own = sums
+                if of_floats and rows == 1:
+                    if unit >= first_held + held:
+                        first_held, held = unit, min(_STREAMS, stop - unit, panels - unit % panels)
+                        _lone_row(sums, *left, panel, panel_size, held)
+                    own += (unit - first_held) * WIDE
+                else:
+                    multiply(sums, left, panel, coming, pace, height, (worker, row == first), extra)
                 for i in range(block, block + height):
                     for line in range(0, WIDE, 16):  # a shallow product waits for its output's memory
                         prefetch_to_write(y, index + i * pitch + line)
-                store_tile(y, (index, pitch, height, columns - column), sums, panel + panel_size, epilogue, extra)
+                store_tile(y, (index, pitch, height, columns - column), own, panel + panel_size, epilogue, extra)
                 row += height
                 coming += pace * count * length
         return 0
@@ -165,7 +195,7 @@ def finish_tile(y: Ptr, box: Any, sums: Ptr, panel_end: Ptr, epilogue: Any, extr
         finish(y, index + i * pitch, count, load_wide(sums, i * WIDE), *epilogue)
 
 
-product = driver(_multiply, finish_tile)
+product = driver(_multiply, finish_tile, of_floats=True)
 
 
 @inline
