@@ -33,6 +33,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/jit.py
 
 # These two install nothing, so that they work offline: PYTHON must have the packages. See docs/gpu.md.
 test-gpu bench-gpu: export PYTHONPATH = $(CURDIR)

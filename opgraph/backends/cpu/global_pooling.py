@@ -34,6 +34,7 @@ class GlobalPoolGrad(NativeKernel):
             fault = f"workspace must be in [0, {cells - 1}]"
             return [Task("global_pooling:max_gradient", dy.size, dx.size, (dy, winners, dx, cells), fault)]
         divisor = float(self.op.divisor(dx.shape[2:]))
-        is_short = 2 * host().lanes <= cells <= _SHORT_PLANE and dx.dtype == FLOAT32
+        blends_cheaply = host().lanes == 16  # AVX-512 has mask registers
+        is_short = blends_cheaply and 2 * host().lanes <= cells <= _SHORT_PLANE and dx.dtype == FLOAT32
         loop = "short_average_gradient" if is_short else "average_gradient"
         return [Task(f"global_pooling:{loop}", dy.size, dx.size, (dy, dx, cells, divisor))]
