@@ -21,11 +21,11 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 
 # Without raw data, the elements are in one of these fields. Every other dtype is in `int32_data`.
 _FIELDS = {
-    "float32": "float_data",
-    "float64": "double_data",
-    "int64": "int64_data",
-    "uint32": "uint64_data",
-    "uint64": "uint64_data",
+    dtypes.FLOAT32: "float_data",
+    dtypes.FLOAT64: "double_data",
+    dtypes.INT64: "int64_data",
+    np.dtype("uint32"): "uint64_data",
+    np.dtype("uint64"): "uint64_data",
 }
 
 
@@ -58,7 +58,7 @@ class TensorReader:
 
     def _dense(self, tensor: TensorProto) -> HostArray:
         dtype, shape = dtype_of(tensor.data_type), _shape_of(tensor)
-        count, raw, items = math.prod(shape), tensor.raw_data, getattr(tensor, _FIELDS.get(dtype.name, "int32_data"))
+        count, raw, items = math.prod(shape), tensor.raw_data, getattr(tensor, _FIELDS.get(dtype, "int32_data"))
         # In memory, ONNX's own tools leave the data in a tensor that they have marked as external.
         is_external = tensor.data_location == TensorProto.EXTERNAL and not (raw and self._model_path is None)
         if bool(raw) + bool(items) + is_external > 1:
