@@ -16,6 +16,7 @@ from opgraph.testing.spec_file import read_cases
 from opgraph.testing.spec_runner import run_case
 
 VECTOR, MATRIX = "float32[N]", "float32[N, C]"
+RNG = np.random.default_rng(0)
 check = functools.partial(check_op, "Planted", examples=12, devices=["cpu"])
 
 
@@ -64,7 +65,7 @@ UNTRUE = {
     "host_inputs": (negate, {"host_inputs": ("y",)}, VECTOR),
     "infer_values": (lambda xp, op, x: x * 2, {"infer_values": times(3)}, "int64[N]"),
     "moves": (lambda xp, op, x: xp.sort(x), {"moves": ("x",)}, VECTOR),
-    "foldable": (lambda xp, op, x: np.random.default_rng().random(x.shape, x.dtype), {"foldable": True}, VECTOR),
+    "foldable": (lambda xp, op, x: RNG.random(x.shape, x.dtype), {"foldable": True}, VECTOR),
     "expand": (negate, {"expand": lambda self, g, x: x + x}, VECTOR),
     "grad": (negate, {"grad": lambda self, g, dy, y, x: dy}, VECTOR),
     "outputs_for_grad": (
@@ -85,6 +86,13 @@ def test_an_untrue_declaration_is_found(declaration):
     kernel, members, type = UNTRUE[declaration]
     plant(kernel, **members)
     assert failure(type).check in CHECKED_BY[declaration]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_kernel_is_blamed_for_that_whatever_it_draws(seed):
+    rng = np.random.default_rng(seed)
+    plant(lambda xp, op, x: rng.random(x.shape, x.dtype))
+    assert failure(VECTOR).check == "repeatable"
 
 
 @pytest.mark.parametrize("type", ["int64[2]", VECTOR])

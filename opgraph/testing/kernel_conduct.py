@@ -100,7 +100,8 @@ class Candidate:
     ) -> None:
         if wrong := mismatch(again, results, compare):
             depends_on_poison = mismatch(self._new_probe().run(feeds, second=True), results, compare)
-            if depends_on_poison and not mismatch(self._probe.run(feeds), results, compare):
+            # Bit for bit, since the tolerance of a random kernel is as wide as its values.
+            if depends_on_poison and [y.tobytes() for y in self._probe.run(feeds)] == [y.tobytes() for y in results]:
                 if "fully written" not in self._skip:
                     what = f"reads its output or workspace before writing there, or binds unlike it launches: {wrong}"
                     raise Fault("fully written", f"{self.label} {what}")
