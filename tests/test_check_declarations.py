@@ -238,3 +238,14 @@ def test_a_wrong_control_says_why(options, words):
     plant(negate)
     with pytest.raises(og.SpecError, match=words):
         check(VECTOR, **options)
+
+
+def test_values_that_are_formulas_are_not_differentiated():
+    plant(negate, grad=lambda self, g, dy, y, x: -dy)
+    assert check("float32[1] = [N]").examples
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_sizes_stay_so_small_that_a_formula_among_the_values_fits_its_dtype(dtype):
+    plant(negate)
+    assert check(f"{dtype}[1] = [N]", examples=60).examples

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,8 +56,8 @@ def plain_array(value: Any) -> np.ndarray[Any, Any]:
 
 def exactly(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any]:
     """The array in another dtype. A float may round, but 2.5 never becomes 2, nor 300 an int8."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), contextlib.suppress(OverflowError):  # as Python's own ints raise
         converted = array.astype(dtype, copy=False)
-        if dtype not in dtypes.FLOATS and not np.array_equal(converted, array):
-            raise GraphError(f"{dtype} cannot hold {array.tolist()!r:.80}")
-    return converted
+        if dtype in dtypes.FLOATS or np.array_equal(converted, array):
+            return converted
+    raise GraphError(f"{dtype} cannot hold {array.tolist()!r:.80}")

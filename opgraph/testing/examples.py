@@ -14,6 +14,7 @@ import numpy as np
 from opgraph.builder import Graph
 from opgraph.dims import Binding
 from opgraph.dtypes import FLOATS
+from opgraph.errors import GraphError
 from opgraph.testing.feeds import Feeds, Flavour, disturbed, draw_feeds, with_free_data
 from opgraph.testing.landmarks import landmarks
 from opgraph.testing.sizes import SizeSpace
@@ -106,7 +107,7 @@ def make(recipe: Recipe, seed: int) -> Example | None:
 def cropped(example: Example, symbol: str, size: int, from_end: bool) -> Example | None:
     """The example with a symbol made smaller, and with the values that still fit."""
     template, binding = example.template, Binding(example.binding.values | {symbol: size})
-    if template.space.broken(binding):
+    if template.space.broken(binding) or not _holds_values(template.case, binding):
         return None
     g, specs = template.graphs[-1], input_specs(template.case)
     feeds = draw_feeds(template.case, g, binding, np.random.default_rng(0))
@@ -132,12 +133,25 @@ def _in_range(case: Case, binding: Binding, feeds: Feeds) -> bool:
     return True
 
 
+def _holds_values(case: Case, binding: Binding) -> bool:
+    """A value that is a formula may outgrow its dtype, as N does an int8."""
+    try:
+        for spec in input_specs(case).values():
+            if spec.has_formulas:
+                spec.array(binding)
+    except GraphError:
+        return False
+    return True
+
+
 def _fit(template: Template, extras: Sequence[int]) -> Binding | None:
-    """Halves the other sizes before the longest, until the tensors are small enough."""
+    """Halves the other sizes before the longest, until the tensors are small enough and hold their values."""
     space, sizes = template.space, dict(zip(template.space.names, extras))
     while True:
         binding = space.nearest(space.above_lows(sizes))
-        if binding is None or not any(sizes.values()) or space.is_affordable(binding):
+        if binding is None or not any(sizes.values()):
+            return binding if binding is not None and _holds_values(template.case, binding) else None
+        if space.is_affordable(binding) and _holds_values(template.case, binding):
             return binding
         longest, *others = sorted(sizes, key=sizes.__getitem__, reverse=True)
         sizes[others[0] if others and sizes[others[0]] > 1 else longest if sizes[longest] else others[0]] //= 2

@@ -21,6 +21,7 @@ from opgraph.testing.feeds import Feeds, data_inputs, free_inputs
 from opgraph.testing.gradients import FiniteDifferences, NoWideKernel, Point
 from opgraph.testing.reference import call_with_inputs
 from opgraph.testing.spec_file import Case
+from opgraph.testing.spec_types import input_specs
 from opgraph.testing.widening import converted
 from opgraph.testing.yardstick import Yardstick
 
@@ -34,7 +35,7 @@ class NodeGradient:
     def __init__(self, case: Case, graphs: Sequence[Graph], tuned: bool = True) -> None:
         self._controls, self._graph, self._tuned = case.controls, graphs[0], tuned
         self._node, self._free = self._graph.draft.nodes[-1], free_inputs(case, graphs[-1])
-        data = data_inputs(graphs[-1])
+        data = data_inputs(graphs[-1]) - {name for name, spec in input_specs(case).items() if spec.has_formulas}
         self._names = {
             x.name: self._node.op.signature.input_at(index).name
             for index, x in enumerate(self._node.inputs)

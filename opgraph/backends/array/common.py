@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from opgraph.backends.device import Array, ArrayModule, Stream
 from opgraph.backends.kernel import KernelMod, TensorInfo
 from opgraph.backends.registration import register_kernel
-from opgraph.dtypes import FLOAT32, FLOATS, HALVES
+from opgraph.dtypes import FLOAT32, FLOATS, HALVES, DType, limits
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -56,6 +57,12 @@ def stable_order(xp: ArrayModule, keys: Array, axis: int = -1) -> Array:
 def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
     """The index that takes `part` of one axis, which counts from the front."""
     return (slice(None),) * axis + (part,)
+
+
+def saturated(xp: ArrayModule, x: Array, dtype: DType) -> Array:
+    """Floats as integers, which stop at the dtype's limits. A plain cast past them differs from device to device."""
+    low, high = limits(dtype)
+    return xp.clip(x, float(low), float(high) if float(high) == high else math.nextafter(high, 0)).astype(dtype)
 
 
 def check_indices(stream: Stream, indices: Array, length: int, what: str = "an index") -> None:

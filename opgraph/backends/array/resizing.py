@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from opgraph import dtypes
-from opgraph.backends.array.common import along, array_kernel, widened
+from opgraph.backends.array.common import along, array_kernel, saturated, widened
 from opgraph.backends.array.interpolation import cubic_filter, cubic_taps, linear_taps, working_dtype
 from opgraph.backends.device import Array, ArrayModule, HostArray
 from opgraph.dtypes import FLOAT32, FLOAT64, INT64, DType
@@ -228,6 +228,5 @@ def _take(xp: ArrayModule, x: Array, axis: _Axis, cells: Array) -> Array:
 def _narrowed(xp: ArrayModule, y: Array, dtype: DType) -> Array:
     """Converts to the output's dtype. Floats become integers by rounding, and stop at the dtype's limits."""
     if y.dtype != dtype and dtype in dtypes.INTEGERS:
-        low, high = dtypes.limits(dtype)
-        y = xp.clip(xp.rint(y), float(low), float(high) if float(high) == high else math.nextafter(high, 0))
+        return saturated(xp, xp.rint(y), dtype)
     return y.astype(dtype, copy=False)
