@@ -242,7 +242,7 @@ def test_a_wrong_control_says_why(options, words):
 
 def test_values_that_are_formulas_are_not_differentiated():
     plant(negate, grad=lambda self, g, dy, y, x: -dy)
-    assert check("float32[1] = [N]").examples
+    assert check("float16[1] = [N]").examples
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
