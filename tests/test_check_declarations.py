@@ -9,6 +9,7 @@ import pytest
 
 import opgraph as og
 from opgraph.backends.gpu import CudaKernel
+from opgraph.errors import UnsupportedError
 from opgraph.ir import Tensor
 from opgraph.testing import CheckError, check_op
 from opgraph.testing.declarations import CHECKED_BY, NOT_DECLARED
@@ -249,3 +250,18 @@ def test_values_that_are_formulas_are_not_differentiated():
 def test_sizes_stay_so_small_that_a_formula_among_the_values_fits_its_dtype(dtype):
     plant(negate)
     assert check(f"{dtype}[1] = [N]", examples=60).examples
+
+
+def test_an_expansion_may_leave_a_form_to_the_kernel():
+    def expand(self, g, x):
+        if self.plain:
+            raise UnsupportedError("it has no expansion when plain")
+        return -x
+
+    plant(negate, {"plain": bool}, plain=False, expand=expand)
+    assert check(VECTOR, skip="gradient").kernels["cpu", "formula"]
+
+
+def test_a_gradient_that_needs_an_unknown_rank_is_reported_as_lacking():
+    plant(negate, grad=lambda self, g, dy, y, x: -dy.reshape(x.shape))
+    assert "rank of input0 is unknown" in check("float32[...]").gradient

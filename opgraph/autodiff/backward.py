@@ -14,6 +14,7 @@ from opgraph.builder import Graph, Value
 from opgraph.builder.value import building_in
 from opgraph.dtypes import FLOATS
 from opgraph.errors import FaultyGradientError, GradientError, InferenceError, OpGraphError
+from opgraph.infer.operand import RankUnknown
 from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Tensor
 from opgraph.ops.building_blocks.basics import full_like, known, sum_to
@@ -57,7 +58,7 @@ class Backward:
             raise type(error)(f"{node.label}: {error}{where}") from error.__cause__
         except Exception as error:
             what = str(error) if isinstance(error, OpGraphError) else f"{type(error).__name__}: {error}"
-            raise FaultyGradientError(f"{node.label}: its gradient rule fails: {what}{where}") from error
+            raise failure_kind(error)(f"{node.label}: its gradient rule fails: {what}{where}") from error
 
     def _apply_rule(self, node: Node) -> Sequence[object]:
         g, op = self._g, node.op
@@ -92,3 +93,8 @@ class Backward:
             with contextlib.suppress(InferenceError):
                 return sum_to(part, Value(self._g, tensor))
         raise FaultyGradientError(f"the gradient for {name} is {part.type}, but {name} is {tensor.type}")
+
+
+def failure_kind(error: Exception) -> type[GradientError]:
+    """The error to raise for a rule or an expansion that failed. Needing a rank is a limit, and no fault of its own."""
+    return GradientError if isinstance(error.__cause__, RankUnknown) else FaultyGradientError

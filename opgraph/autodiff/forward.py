@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from opgraph import ops
+from opgraph.autodiff.backward import failure_kind
 from opgraph.autodiff.cautious import CautiousDraft
 from opgraph.builder import Graph
 from opgraph.builder.copier import Copier
 from opgraph.builder.graph import build_expansion
 from opgraph.dtypes import FLOATS
-from opgraph.errors import FaultyGradientError, GradientError, OpGraphError
+from opgraph.errors import OpGraphError
 from opgraph.infer import Primitive
-from opgraph.infer.operand import RankUnknown
 from opgraph.infer.primitive import defines
 from opgraph.ir import Node, Requirement, Tensor
 from opgraph.ir.program import computed_by
@@ -92,8 +92,7 @@ class Forward(Copier):
             body = build_expansion(self.draft.knowledge.branch(), node.op, inputs, node.outputs[0].name)
         except OpGraphError as error:
             why = f"{node.label}: its expansion, which gives its gradient, fails: {error}"
-            lacks_rank = isinstance(error.__cause__, RankUnknown)  # a limit, and no fault of the operator
-            raise (GradientError if lacks_rank else FaultyGradientError)(why) from error
+            raise failure_kind(error)(why) from error
         self.now.update((tensor, tensor) for tensor in inputs if tensor)
         for inner in body.nodes:
             self._follow(inner)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import attrs
 
 from opgraph.builder.graph import build_expansion
-from opgraph.errors import InferenceError
+from opgraph.errors import InferenceError, UnsupportedError
 from opgraph.infer.knowledge import Knowledge
 from opgraph.infer.primitive import Primitive, defines
 from opgraph.ir import Body, Node, Program, Tensor
@@ -54,7 +54,7 @@ def _expand(node: Node, knowledge: Knowledge) -> Body | None:
     mark = knowledge.mark()
     try:
         body = build_expansion(knowledge, node.op, node.inputs, node.name)
-    except InferenceError:  # the run tries again, with concrete shapes, and reports it
+    except (InferenceError, UnsupportedError):  # the run tries again, with concrete shapes, and reports it
         body = None
     if body and len(body.outputs) >= len(node.outputs):
         for said, made in zip(node.outputs, body.outputs):

@@ -14,7 +14,7 @@ from opgraph.builder import Graph
 from opgraph.dtypes import FLOATS
 from opgraph.errors import FaultyGradientError, GradientError, NoKernelError, OpGraphError
 from opgraph.ops.building_blocks.basics import recast
-from opgraph.testing.comparing import may_overflow, tolerance_of, typical
+from opgraph.testing.comparing import may_overflow, peak, tolerance_of, typical
 from opgraph.testing.derivative import Arrays, Derivative
 from opgraph.testing.faults import Fault, describe, lacks_toolchain, without_origin
 from opgraph.testing.feeds import Feeds, data_inputs, free_inputs
@@ -26,6 +26,7 @@ from opgraph.testing.widening import converted
 from opgraph.testing.yardstick import Yardstick
 
 _SLACK = 4  # times the tolerance, since a rule rounds at each of its steps
+_EPSILON = float(np.finfo(np.float32).eps)
 _NOTHING = 1e-9  # a gradient this much smaller than the outputs is what rounding left of terms that cancel
 
 
@@ -121,10 +122,11 @@ class NodeGradient:
         moved = [*wrt, *weights]
         backward = Yardstick(wide_gradients, feeds | weights, moved, self._free, tolerance, _SLACK, allow_jumps=True)
         size = min(max(map(typical, outputs.values())), 1)  # of the terms, where a gradient cancels at every input
+        last_digits = _SLACK * _EPSILON * max(map(peak, outputs.values()))  # of the largest terms, where they cancel
         for index, name in enumerate(wrt):
             share = _SLACK * tolerance_of(gradients[name].dtype, tolerance)
             rounding = size * np.where(np.abs(expected[name].astype(float)) <= _NOTHING * size, math.sqrt(share), share)
-            if wrong := backward.difference(index, gradients[name], expected[name], rounding):
+            if wrong := backward.difference(index, gradients[name], expected[name], rounding + last_digits):
                 where = f"in {gradients[name].dtype}, the gradient for {self._names[name]}"
                 return f"{where} is {wrong}, which is what {wide.derivative.dtype} gives"
         return None
