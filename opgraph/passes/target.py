@@ -58,7 +58,7 @@ class DeviceTarget(Target):
     def kernels(self, op_name: str, dtypes: tuple[DType | None, ...]) -> list[KernelRecord]:
         """The device's kernels that take these dtypes, if the operator does."""
         signature = self._settings.lookup(op_name).inferer.signature
-        for index, dtype in enumerate(dtypes if signature.inputs else ()):
+        for index, dtype in enumerate(dtypes):
             if dtype is not None and dtype not in (signature.input_at(index).allowed or [dtype]):
                 return []
         return [kernel for kernel in kernels_for(op_name, self._kind, self._settings) if kernel.takes(dtypes)]

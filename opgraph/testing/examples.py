@@ -147,11 +147,12 @@ def _holds_values(case: Case, binding: Binding) -> bool:
 def _fit(template: Template, extras: Sequence[int]) -> Binding | None:
     """Halves the other sizes before the longest, until the tensors are small enough and hold their values."""
     space, sizes = template.space, dict(zip(template.space.names, extras))
-    while True:
-        binding = space.nearest(space.above_lows(sizes))
-        if binding is None or not any(sizes.values()):
-            return binding if binding is not None and _holds_values(template.case, binding) else None
-        if space.is_affordable(binding) and _holds_values(template.case, binding):
+    while (binding := space.nearest(space.above_lows(sizes))) is not None:
+        is_smallest = not any(sizes.values())
+        if (is_smallest or space.is_affordable(binding)) and _holds_values(template.case, binding):
             return binding
+        if is_smallest:
+            break
         longest, *others = sorted(sizes, key=sizes.__getitem__, reverse=True)
         sizes[others[0] if others and sizes[others[0]] > 1 else longest if sizes[longest] else others[0]] //= 2
+    return None

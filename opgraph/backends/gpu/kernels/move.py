@@ -197,13 +197,13 @@ class Gather(SlabKernel):
             *(x.dtype.itemsize, per_word, self.words, indices.dtype == INT64, *base.layout(axes), len(picks)),
             *itertools.chain(*picks, [0, 0] * (base.MAX_AXES - len(picks))),
         )
-        self.message = ", and the next ".join(f"must be in [{-length}, {length - 1}]" for length, _ in picks)
+        self.message = "an index " + ", and the next ".join(f"must be in [{-n}, {n - 1}]" for n, _ in picks)
 
     def instances(self, inputs: Infos, outputs: Infos) -> Iterable[Instance]:
         return _for_any_word(_GATHER, outputs[0].dtype)
 
     def launches(self, rows: int, inputs: Arrays, workspace: Arrays, outputs: Arrays, node: str) -> Iterator[Launch]:
-        flag = ErrorFlag(f"an index {self.message}", node)
+        flag = ErrorFlag(self.message, node)
         yield self.kernel.bind(*base.per_item(self.words), *inputs, *outputs, self.gathering, flag)
 
     def _walk(self, x: TensorInfo, indices: TensorInfo) -> tuple[range, list[int], list[int]]:
